@@ -1,0 +1,80 @@
+#pragma once
+// One Cap'n Proto RPC connection, the same on every hop.
+
+#include <capnp/rpc-twoparty.h>
+
+#include "common/write_queue.h"
+
+namespace fcvm {
+
+constexpr size_t MAX_RPC_MESSAGE_BYTES = 32 << 20;
+
+// Reads and writes in batches, and checks what older Cap'n Proto releases take on trust: a
+// message's segment table and the type of a peer's exception.
+class CheckedMessageStream final : public capnp::MessageStream {
+ public:
+  explicit CheckedMessageStream(kj::AsyncIoStream& stream) : stream(stream), outgoing(stream) {}
+
+  using Segments = kj::ArrayPtr<const kj::ArrayPtr<const capnp::word>>;
+  kj::Promise<kj::Maybe<capnp::MessageReaderAndFds>> tryReadMessage(
+      kj::ArrayPtr<kj::AutoCloseFd> fdSpace, capnp::ReaderOptions options,
+      kj::ArrayPtr<capnp::word> scratchSpace) override;
+  kj::Promise<void> writeMessage(kj::ArrayPtr<const int> fds, Segments segments) override;
+  kj::Promise<void> writeMessages(kj::ArrayPtr<Segments> messages) override;
+  kj::Maybe<int> getSendBufferSize() override;
+  kj::Promise<void> end() override;
+
+ private:
+  // The size of the next message, or of as much of it as tells its size.
+  size_t bytesNeeded() const;
+  void append(Segments segments);
+  kj::Promise<void> whenRoom();
+
+  kj::AsyncIoStream& stream;
+  WriteQueue outgoing;
+  std::string incoming;
+  size_t start = 0;
+  size_t filled = 0;
+};
+
+class RpcConnection {
+ public:
+  // The calling side.
+  explicit RpcConnection(kj::Own<kj::AsyncIoStream> stream);
+  // The serving side.
+  RpcConnection(kj::Own<kj::AsyncIoStream> stream, capnp::Capability::Client bootstrap);
+
+  template <typename Interface>
+  typename Interface::Client bootstrap() {
+    return bootstrapAny().castAs<Interface>();
+  }
+  kj::Promise<void> whenDisconnected() { return network.onDisconnect(); }
+
+ private:
+  capnp::Capability::Client bootstrapAny();
+
+  kj::Own<kj::AsyncIoStream> stream;
+  CheckedMessageStream messages;
+  capnp::TwoPartyVatNetwork network;
+  capnp::RpcSystem<capnp::rpc::twoparty::VatId> system;
+};
+
+// A server whose calls stop when their caller leaves. Cap'n Proto 0.9 and 1.x spell this
+// differently, and 0.9 cannot compile the schema annotation that 1.x would rather have.
+template <typename Interface>
+class CancellableServer : public Interface::Server {
+ public:
+  capnp::Capability::Server::DispatchCallResult dispatchCall(
+      uint64_t interfaceId, uint16_t methodId,
+      capnp::CallContext<capnp::AnyPointer, capnp::AnyPointer> context) override {
+    auto result = Interface::Server::dispatchCall(interfaceId, methodId, context);
+#if CAPNP_VERSION_MAJOR < 1
+    context.allowCancellation();
+#else
+    result.allowCancellation = true;
+#endif
+    return result;
+  }
+};
+
+}  // namespace fcvm

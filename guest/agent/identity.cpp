@@ -1,0 +1,72 @@
+#include "guest/agent/identity.h"
+
+#include <fcntl.h>
+#include <kj/debug.h>
+#include <linux/random.h>
+#include <sys/ioctl.h>
+#include <sys/mount.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <array>
+#include <cstring>
+#include <ctime>
+#include <filesystem>
+
+namespace fcvm::guest {
+
+Identity::File::File(const char* path) {
+  namespace fs = std::filesystem;
+  if (!fs::is_regular_file(fs::symlink_status(path))) {
+    fs::create_directories(fs::path(path).parent_path());
+    fs::remove(path);
+    KJ_SYSCALL(mknod(path, S_IFREG | 0644, 0), path);
+  }
+  const char* backing = "/dev/.identity";
+  fd = kj::AutoCloseFd(open(backing, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0644));
+  KJ_SYSCALL(mount(backing, path, nullptr, MS_BIND, nullptr), path);
+  KJ_SYSCALL(unlink(backing));
+}
+
+void Identity::File::set(const std::string& content) {
+  KJ_SYSCALL(pwrite(fd, content.data(), content.size(), 0));
+  if (content.size() < size) KJ_SYSCALL(ftruncate(fd, content.size()));
+  size = content.size();
+}
+
+Identity::Identity()
+    : random(open("/dev/urandom", O_WRONLY | O_CLOEXEC)),
+      hostnameFile("/etc/hostname"),
+      hosts("/etc/hosts"),
+      machineId("/etc/machine-id"),
+      bootId("/proc/sys/kernel/random/boot_id") {}
+
+void Identity::take(link::Hello::Reader hello) {
+  struct {
+    int bits = 256;
+    int bytes = 32;
+    std::array<kj::byte, 32> data{};
+  } entropy;
+  KJ_REQUIRE(hello.getEntropy().size() == entropy.data.size());
+  std::memcpy(entropy.data.data(), hello.getEntropy().begin(), entropy.data.size());
+  KJ_SYSCALL(ioctl(random, RNDADDENTROPY, &entropy));
+  // The generator would otherwise run on its old key for up to a minute.
+  KJ_SYSCALL(ioctl(random, RNDRESEEDCRNG));
+
+  setClock(hello.getClock());
+  name = hello.getHostname().cStr();
+  KJ_SYSCALL(sethostname(name.data(), name.size()));
+  hostnameFile.set(name + '\n');
+  hosts.set("127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n127.0.1.1\t" + name +
+            '\n');
+  machineId.set(std::string(hello.getMachineId().cStr()) + '\n');
+  bootId.set(std::string(hello.getBootId().cStr()) + '\n');
+}
+
+void setClock(int64_t nanoseconds) {
+  constexpr int64_t PER_SECOND = 1'000'000'000;
+  timespec now{nanoseconds / PER_SECOND, nanoseconds % PER_SECOND};
+  KJ_SYSCALL(clock_settime(CLOCK_REALTIME, &now));
+}
+
+}  // namespace fcvm::guest

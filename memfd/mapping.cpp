@@ -1,0 +1,115 @@
+#include "memfd/mapping.h"
+
+#include <kj/debug.h>
+#include <linux/userfaultfd.h>
+#include <sys/ioctl.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cinttypes>
+#include <cstdio>
+
+namespace fcvm {
+namespace {
+
+// The kernel reports progress in the request itself, even when the call fails midway.
+template <typename Request, typename Field>
+int64_t submit(int uffd, unsigned long operation, Request request, Field Request::*progress) {
+  int result = ioctl(uffd, operation, &request);
+  return result == 0 || request.*progress > 0 ? request.*progress : -errno;
+}
+
+}  // namespace
+
+Mapping::Mapping(Fd uffd, std::string_view maps, int memory, PagerCounters& counters)
+    : uffd(kj::mv(uffd)), counters(counters) {
+  uffdio_api handshake{.api = UFFD_API, .features = 0, .ioctls = 0};
+  KJ_SYSCALL(ioctl(fd(), UFFDIO_API, &handshake));
+  struct stat file {};
+  KJ_SYSCALL(fstat(memory, &file));
+
+  uint64_t registered = 0;
+  for (size_t name = 0; (name = maps.find("/memfd:", name)) != std::string_view::npos; ++name) {
+    size_t lineStart = maps.rfind('\n', name) + 1;
+    std::string line(maps.substr(lineStart, name - lineStart));
+    uint64_t start = 0;
+    uint64_t end = 0;
+    uint64_t offset = 0;
+    uint64_t inode = 0;
+    int fields = std::sscanf(line.c_str(), "%" SCNx64 "-%" SCNx64 " rw-p %" SCNx64 " %*s %" SCNu64,
+                             &start, &end, &offset, &inode);
+    if (fields != 4 || inode != file.st_ino) continue;
+
+    uffdio_register range{{start, end - start}, UFFDIO_REGISTER_MODE_MISSING, 0};
+    KJ_SYSCALL(ioctl(fd(), UFFDIO_REGISTER, &range));
+    regions.push_back({{static_cast<Page>(offset / PAGE_BYTES),
+                        static_cast<uint32_t>((end - start) / PAGE_BYTES)},
+                       start});
+    registered += end - start;
+  }
+  KJ_REQUIRE(registered == fileSize(memory), "the memory is not mapped once and whole", registered);
+}
+
+std::vector<Page> Mapping::takeFaults() {
+  std::array<uffd_msg, 16> messages;
+  ssize_t bytes = 0;
+  KJ_NONBLOCKING_SYSCALL(bytes = read(fd(), messages.data(), sizeof messages));
+
+  std::vector<Page> pages;
+  for (size_t index = 0; index < std::max<ssize_t>(bytes, 0) / sizeof(uffd_msg); ++index) {
+    uint64_t address = messages[index].arg.pagefault.address;
+    auto region = std::ranges::find_if(
+        regions, [address](const Region& r) { return address - r.address < r.pages.bytes(); });
+    KJ_REQUIRE(region != regions.end(), "a fault outside the memory");
+    pages.push_back(region->pages.first + (address - region->address) / PAGE_BYTES);
+  }
+  counters.faults += pages.size();
+  return pages;
+}
+
+void Mapping::fill(PageRun run, std::atomic<uint64_t>& counter, Attempt attempt) {
+  for (const Region& region : regions) {
+    uint64_t offset = std::max(run.offset(), region.pages.offset());
+    uint64_t end = std::min(run.end(), region.pages.end()) * PAGE_BYTES;
+    while (offset < end) {
+      int64_t result = attempt(region.address + offset - region.pages.offset(), end - offset,
+                               offset - run.offset());
+      if (result > 0) {
+        offset += result;
+        counter += result / PAGE_BYTES;
+      } else if (result == -EEXIST) {
+        offset += PAGE_BYTES;
+      } else if (result == -ESRCH || result == -ENOENT) {
+        return;  // The process is exiting.
+      } else if (result != -EAGAIN) {
+        KJ_FAIL_SYSCALL("filling guest memory", static_cast<int>(-result), offset);
+      }
+    }
+  }
+}
+
+void Mapping::copy(PageRun run, Bytes data) {
+  KJ_REQUIRE(data.size() == run.bytes());
+  fill(run, counters.copiedPages, [&](uint64_t address, uint64_t bytes, uint64_t skipped) {
+    auto source = reinterpret_cast<uint64_t>(data.begin() + skipped);
+    return submit(fd(), UFFDIO_COPY, uffdio_copy{address, source, bytes, 0, 0}, &uffdio_copy::copy);
+  });
+}
+
+void Mapping::zero(PageRun run) {
+  fill(run, counters.zeroPages, [&](uint64_t address, uint64_t bytes, uint64_t) {
+    return submit(fd(), UFFDIO_ZEROPAGE, uffdio_zeropage{{address, bytes}, 0, 0},
+                  &uffdio_zeropage::zeropage);
+  });
+}
+
+void Mapping::premap(PageRun run) {
+  fill(run, counters.premappedPages, [&](uint64_t address, uint64_t bytes, uint64_t) {
+    return submit(fd(), UFFDIO_CONTINUE, uffdio_continue{{address, bytes}, 0, 0},
+                  &uffdio_continue::mapped);
+  });
+}
+
+}  // namespace fcvm

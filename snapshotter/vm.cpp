@@ -1,0 +1,48 @@
+#include "snapshotter/vm.h"
+
+#include "memfd/loader.h"
+
+namespace fcvm {
+
+Vm::Vm(kj::AsyncIoContext& io, const VmmSpec& spec) : io(io), spec(spec), backend(launchVmm(io, spec)) {
+  endIfFails(whenEnded());
+}
+
+void Vm::usePager(std::unique_ptr<PageSource> source, std::optional<ChunkFile> delta,
+                  PagerCounters& counters) {
+  this->counters = &counters;
+  pager = std::make_unique<Pager>(kj::mv(source), kj::mv(delta));
+  endIfFails(pager->whenFailed());
+}
+
+void Vm::start() {
+  backend->start([this] {
+    VmmProcess& process = backend->process();
+    auto mapping = std::make_unique<Mapping>(kj::mv(process.handles().uffd), process.readMaps(),
+                                             spec.memory, *counters);
+    // A page touched before now has become a zero page of the memfd, and would never fault.
+    bool isShared = (fcntl(spec.memory, F_GET_SEALS) & F_SEAL_WRITE) != 0;
+    KJ_REQUIRE(isShared || residentBytes(spec.memory) == 0, "the VMM touched its memory too early");
+    pager->attach(kj::mv(mapping));
+  });
+
+  link = kj::heap<GuestLink>(backend->connectGuest(), io.provider->getTimer());
+  endIfFails(link->whenClosed().then([this] {
+    // A dying VMM closes the link a moment before it can be asked why.
+    return afterDelay(io, 2 * kj::SECONDS).then([] {
+      fail(code::GUEST_MISBEHAVED, "the guest closed its link to the host");
+    });
+  }));
+}
+
+void Vm::endIfFails(kj::Promise<void> watch) {
+  watches.push_back(watch.catch_([this](kj::Exception&& cause) { return end(cause); })
+                        .eagerlyEvaluate(nullptr));
+}
+
+kj::Promise<void> Vm::end(const kj::Exception& cause) {
+  if (link.get() != nullptr) link->abort(cause);
+  return backend->process().kill(cause);
+}
+
+}  // namespace fcvm

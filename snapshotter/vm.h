@@ -1,0 +1,47 @@
+#pragma once
+
+#include "memfd/pager.h"
+#include "snapshotter/guest_link.h"
+#include "snapshotter/vmm/vmm.h"
+
+namespace fcvm {
+
+// One guest: its VMM, its pager if it has one, and the link to its agent. If any of them fails,
+// the VMM is killed and every pending command fails with that cause.
+class Vm {
+ public:
+  // Starts the VMM's process, and returns while that is still getting ready.
+  Vm(kj::AsyncIoContext& io, const VmmSpec& spec);
+
+  // For RESTORE_PAGED, before start().
+  void usePager(std::unique_ptr<PageSource> source, std::optional<ChunkFile> delta,
+                PagerCounters& counters);
+  // Returns when the guest is running, before anything that it says has been read.
+  void start();
+  // Waits for something that the guest should do promptly.
+  template <typename T>
+  T await(kj::Promise<T> step, const char* what) {
+    return backend->await(kj::mv(step), what);
+  }
+
+  Vmm& vmm() { return *backend; }
+  GuestLink& guest() { return *link; }
+
+  // Never resolves; rejects with the cause.
+  kj::Promise<void> whenEnded() { return backend->process().whenEnded(); }
+  // Resolves when the VMM is gone.
+  kj::Promise<void> end(const kj::Exception& cause);
+
+ private:
+  void endIfFails(kj::Promise<void> watch);
+
+  kj::AsyncIoContext& io;
+  VmmSpec spec;
+  PagerCounters* counters = nullptr;
+  std::unique_ptr<Pager> pager;  // Before the VMM, which must die first.
+  kj::Own<Vmm> backend;
+  kj::Own<GuestLink> link;
+  std::vector<kj::Promise<void>> watches;
+};
+
+}  // namespace fcvm

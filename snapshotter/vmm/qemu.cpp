@@ -1,0 +1,142 @@
+#include "snapshotter/vmm/qemu.h"
+
+#include <sys/socket.h>
+
+#include <nlohmann/json.hpp>
+
+#include "common/units.h"
+#include "snapshotter/vmm/x86.h"
+
+namespace fcvm {
+
+Qemu::Qemu(kj::AsyncIoContext& io, VmmSpec spec)
+    : Qemu(io, kj::mv(spec), makeSocketPair(), makeSocketPair()) {}
+
+Qemu::Qemu(kj::AsyncIoContext& io, VmmSpec spec, std::pair<Fd, Fd> control, std::pair<Fd, Fd> guest)
+    : Vmm(io, kj::mv(spec)),
+      monitorFd(control.first.get()),
+      monitor(io.lowLevelProvider->wrapUnixSocketFd(kj::mv(control.first))),
+      replies(*monitor),
+      guest(kj::mv(guest.first)) {
+  launchProcess(arguments(), {.control = control.second, .guest = guest.second});
+}
+
+std::vector<std::string> Qemu::arguments() const {
+  bool emulated = spec.host.getPlatform().getVmm() == VmmKind::QEMU_TCG;
+  bool booting = spec.start == VmmSpec::BOOT;
+  std::string size = text(spec.recipe.getMemoryBytes() / MIB, 'M');
+  std::vector<std::string> all = {"-nodefaults", "-no-user-config", "-no-reboot"};
+  auto add = [&all](const char* option, auto&&... value) {
+    all.insert(all.end(), {option, text(value...)});
+  };
+
+  add("-display", "none");
+  add("-machine", arch::QEMU_MACHINE, ",memory-backend=ram,suppress-vmdesc=on");
+  add("-accel", emulated ? "tcg,tb-size=64" : "kvm");
+  add("-cpu", emulated ? arch::QEMU_EMULATED_CPU : arch::QEMU_KVM_CPU);
+  add("-smp", spec.recipe.getCpus());
+  add("-m", size);
+  if (spec.start == VmmSpec::RESTORE_NATIVE) {
+    add("-object", "memory-backend-ram,id=ram,size=", size);
+  } else {
+    add("-object", "memory-backend-file,id=ram,merge=off,size=", size,
+        ",mem-path=", pathOfFd(MEMORY_SLOT), ",share=", booting ? "on" : "off");
+  }
+  // With these, what xen-save-devices-state writes is a stream that migration can read.
+  add("-global", "migration.send-configuration=off");
+  add("-global", "migration.store-global-state=off");
+  add("-global", "virtio-mmio.force-legacy=false");
+
+  add("-chardev", "socket,id=monitor,fd=", static_cast<int>(CONTROL_SLOT));
+  add("-mon", "chardev=monitor,mode=control");
+  add("-chardev", "stdio,id=console,signal=off");
+  add("-serial", "chardev:console");
+
+  for (int drive = 0; drive < guest::DRIVE_COUNT; ++drive) {
+    const char* name = guest::DRIVE_NAMES.at(drive);
+    // Nothing that a fork writes outlasts it, so flushes have nothing to protect.
+    add("-blockdev", "driver=file,locking=off,cache.no-flush=on,node-name=", name,
+        ",filename=", pathOfFd(FIRST_DRIVE_SLOT + drive),
+        ",read-only=", guest::isWritable(drive) ? "off" : "on");
+    add("-device", "virtio-blk-device,werror=report,drive=", name, ",bus=virtio-mmio-bus.", drive);
+  }
+  add("-device", "virtio-serial-device,max_ports=2,bus=virtio-mmio-bus.",
+      static_cast<int>(guest::DRIVE_COUNT));
+  add("-chardev", "socket,id=link,fd=", static_cast<int>(GUEST_SLOT));
+  add("-device", "virtserialport,chardev=link");
+
+  if (booting) {
+    add("-kernel", pathOfFd(KERNEL_SLOT));
+    add("-initrd", pathOfFd(INITRAMFS_SLOT));
+    add("-append", kernelArguments(), " reboot=t");
+  } else {
+    add("-incoming", "defer");
+  }
+  return all;
+}
+
+void Qemu::send(const char* command, const std::string& arguments) {
+  // Written at once, not queued: it is small, and unparking is on the fork's path. If QEMU is
+  // gone, whoever waits for it is told why.
+  std::string line = text(R"({"execute":")", command, R"(","arguments":)", arguments, "}\n");
+  ::send(monitorFd, line.data(), line.size(), MSG_NOSIGNAL);
+  ++unanswered;
+}
+
+kj::Promise<void> Qemu::whenSettled(const char* event) {
+  if (unanswered == 0 && event == nullptr) return kj::READY_NOW;
+  return replies.next().then([this, event](std::optional<std::string> line) {
+    if (!line) fail(code::DISCONNECTED, "QEMU closed its monitor");
+    auto reply = nlohmann::json::parse(*line);
+    if (reply.contains("error")) {
+      fail(code::VMM_FAILED, "QEMU refused a command: ", printable(reply["error"].value("desc", "")));
+    }
+    if (reply.contains("return")) --unanswered;
+    // A migration's events are told apart by their status.
+    bool happened = event != nullptr && (reply.value("event", "") == event ||
+                                         reply.value("/data/status"_json_pointer, "") == event);
+    return whenSettled(happened ? nullptr : event);
+  });
+}
+
+void Qemu::start(kj::FunctionParam<void()> whenMapped) {
+  send("qmp_capabilities");
+  if (spec.start == VmmSpec::BOOT || spec.start == VmmSpec::RESTORE_PAGED) {
+    await(whenSettled(), "QEMU to start");
+  }
+  if (spec.start == VmmSpec::BOOT) return;
+  if (spec.start == VmmSpec::RESTORE_PAGED) whenMapped();
+  send("migrate-incoming", text(R"({"uri":"fd:)", static_cast<int>(STATE_SLOT), R"("})"));
+  await(whenSettled("RESUME"), "QEMU to load the snapshot");
+}
+
+kj::Own<kj::AsyncIoStream> Qemu::connectGuest() { return asyncSocket(io, kj::mv(guest)); }
+
+void Qemu::save() {
+  send("stop");
+  // Despite its name it needs no Xen: it is QEMU's one way to save devices without RAM.
+  send("xen-save-devices-state", text(R"({"live":false,"filename":")", pathOfFd(STATE_SLOT), R"("})"));
+  await(whenSettled(), "QEMU to save its devices");
+}
+
+void Qemu::saveNative() {
+  send("stop");
+  send("migrate-set-capabilities", R"({"capabilities":[{"capability":"events","state":true}]})");
+  send("migrate-set-parameters", R"({"max-bandwidth":100000000000})");
+  // An outgoing migration takes only a descriptor that was named through the monitor.
+  await(whenSettled(), "QEMU to stop");
+  std::string naming = R"({"execute":"getfd","arguments":{"fdname":"out"}})";
+  await(monitor->writeWithFds(asBytes(naming), nullptr, kj::arrayPtr(&spec.state, 1)), "QEMU");
+  ++unanswered;
+  send("migrate", R"({"uri":"fd:out"})");
+  await(whenSettled("completed"), "QEMU to save the guest");
+}
+
+kj::Promise<void> Qemu::park() {
+  send("stop");
+  return whenSettled();
+}
+
+void Qemu::unpark() { send("cont"); }
+
+}  // namespace fcvm

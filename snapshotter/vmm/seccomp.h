@@ -1,0 +1,15 @@
+#pragma once
+// Seccomp filters, compiled once for the host. Calls that they do not list fail with ENOSYS.
+
+#include <string>
+
+namespace fcvm {
+
+// For either VMM, from before its exec.
+std::string compileVmmFilter();
+// Suspends a VMM as it asks KVM for a VM, and notifies a listener.
+std::string compileHoldFilter();
+// For a supervisor whose VMM is up: it can use the descriptors that it has, and get no others.
+std::string compileSupervisorFilter();
+
+}  // namespace fcvm
