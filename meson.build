@@ -67,3 +67,7 @@ programs += [
   fs.copyfile(find_program('busybox').full_path()),
   fs.copyfile('packaging/fcvm-pool-fix-host'),
 ]
+
+gtest = dependency('gtest')
+gtest_main = dependency('gtest_main')
+subdir('tests')

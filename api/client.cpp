@@ -18,7 +18,8 @@ std::optional<Fd> tryConnect(const Home& home) {
   std::optional<Fd> socket = tryConnectUnix(home.socket());
   if (socket || errno == ENOENT || errno == ECONNREFUSED) return socket;
   if (errno == EACCES) {
-    fail(code::PERMISSION_DENIED, home.socket(), " is only for its owner; set FCVM_POOL_HOME to a folder of your own");
+    fail(code::PERMISSION_DENIED, home.socket(),
+         " is only for its owner; set FCVM_POOL_HOME to a folder of your own");
   }
   failIo("connect to", home.socket().native());
 }
@@ -29,7 +30,8 @@ std::optional<Failure> startDaemon(const Home& home) {
   Fd log = openFile(home.log(), O_WRONLY | O_CREAT | O_APPEND);
   Pipe announcement = makePipe();
   SpawnOptions options{.fds = {-1, log, log, announcement.writeEnd}, .newSession = true};
-  if (home.config.parent_path() == home.state) options.environment = {text("FCVM_POOL_HOME=", home.state)};
+  if (home.config.parent_path() == home.state)
+    options.environment = {text("FCVM_POOL_HOME=", home.state)};
   Child daemon = spawn({installedFile("fcvm-pool-daemon"), "--announce"}, options);
   announcement.writeEnd = nullptr;
 

@@ -46,12 +46,16 @@ void checkVmm(Report& report, const Config& config) {
     return;
   }
   auto platform = host->getPlatform();
-  report.add(OK, "vmm", text(nameOf(platform.getVmm()), ' ', platform.getVmmVersion(), " (", host->getProgram(), ')'));
+  report.add(OK, "vmm",
+             text(nameOf(platform.getVmm()), ' ', platform.getVmmVersion(), " (",
+                  host->getProgram(), ')'));
   if (host->getJailed()) {
-    report.add(OK, "jail", text("namespaces, seccomp, no capabilities, and ",
-                                host->getOwnUids() ? "a uid for each fork" : "this user's uid"));
+    report.add(OK, "jail",
+               text("namespaces, seccomp, no capabilities, and ",
+                    host->getOwnUids() ? "a uid for each fork" : "this user's uid"));
   } else {
-    report.add(NOTE, "jail", "off in config.toml: a guest that escapes its VMM has this user's rights");
+    report.add(NOTE, "jail",
+               "off in config.toml: a guest that escapes its VMM has this user's rights");
   }
 
   std::optional<std::string> obstacle;
@@ -107,12 +111,16 @@ int runDoctor(bool fix) {
   Config config;
   try {
     config = loadConfig(home.config);
-    report.add(OK, "config", text(home.config, std::filesystem::exists(home.config) ? "" : " (absent, so defaults)"));
+    report.add(
+        OK, "config",
+        text(home.config, std::filesystem::exists(home.config) ? "" : " (absent, so defaults)"));
   } catch (const kj::Exception& cause) {
     report.add(FAILED, "config", describe(cause).message);
   }
-  report.addOptional("kvm", kvmObstacle(), "/dev/kvm", "guests are emulated, and run several times slower");
-  report.addOptional("firecracker", firecrackerObstacle(), "installed; it is used wherever KVM works", "QEMU is used");
+  report.addOptional("kvm", kvmObstacle(), "/dev/kvm",
+                     "guests are emulated, and run several times slower");
+  report.addOptional("firecracker", firecrackerObstacle(),
+                     "installed; it is used wherever KVM works", "QEMU is used");
   checkVmm(report, config);
   report.addOptional("cgroups", cgroupObstacle(), "memory, CPU and process limits for each fork",
                      "only a guest's own size limits its VMM");

@@ -17,7 +17,8 @@ constexpr size_t MAX_LABELS = 64;
 constexpr size_t MAX_LABEL_BYTES = 1024;
 
 Labels toLabels(capnp::List<rpc::Label>::Reader list) {
-  if (list.size() > MAX_LABELS) fail(code::LIMIT_EXCEEDED, "a fork has at most ", MAX_LABELS, " labels");
+  if (list.size() > MAX_LABELS)
+    fail(code::LIMIT_EXCEEDED, "a fork has at most ", MAX_LABELS, " labels");
   Labels labels;
   for (auto label : list) {
     if (label.getKey().size() == 0) fail(code::BAD_REQUEST, "a label needs a key");
@@ -59,7 +60,8 @@ class ForkServer final : public CancellableServer<rpc::Fork> {
   ForkServer(kj::Own<Lease> lease, Role role) : lease(kj::mv(lease)), role(role) {}
   ForkServer(const ForkServer&) = delete;
   ~ForkServer() {
-    if (role == OWNER && !lease->isDetached()) std::ignore = lease->release("its owner let go of it");
+    if (role == OWNER && !lease->isDetached())
+      std::ignore = lease->release("its owner let go of it");
   }
 
  private:
@@ -81,7 +83,9 @@ class ForkServer final : public CancellableServer<rpc::Fork> {
     return context.tailCall(kj::mv(request));
   }
 
-  kj::Promise<void> release(ReleaseContext /*context*/) override { return lease->release("it was released"); }
+  kj::Promise<void> release(ReleaseContext /*context*/) override {
+    return lease->release("it was released");
+  }
 
   kj::Promise<void> renew(RenewContext context) override {
     lease->expireAfter(context.getParams().getTtlMs());
@@ -104,12 +108,16 @@ class Server::Session final : public CancellableServer<rpc::Pool> {
  public:
   explicit Session(fcvm::Server& server) : server(server), pool(server.pool) {}
 
+  // Calls that are pipelined on a fork would keep it queued after its caller has gone.
+  void hangUp() { pendingForks.cancel("the caller has gone"); }
+
  private:
   kj::Promise<void> fork(ForkContext context) override {
     auto options = context.getParams().getOptions();
-    LeaseTerms terms{context.getParams().getTemplateName(), options.getName(), toLabels(options.getLabels())};
+    LeaseTerms terms{context.getParams().getTemplateName(), options.getName(),
+                     toLabels(options.getLabels())};
     auto prepared = pool.catalog.prepare(terms.templateName, progressOf(options));
-    return prepared.then([this, context, options, terms = kj::mv(terms)]() mutable {
+    auto forked = prepared.then([this, context, options, terms = kj::mv(terms)]() mutable {
       return pool.leases.grant(kj::mv(terms), boundedMilliseconds(options.getWaitMs()))
           .then([context, options](kj::Own<Lease> lease) mutable {
             lease->expireAfter(options.getTtlMs());
@@ -120,6 +128,7 @@ class Server::Session final : public CancellableServer<rpc::Pool> {
             results.setFork(kj::heap<ForkServer>(kj::mv(lease), ForkServer::OWNER));
           });
     });
+    return pendingForks.wrap(kj::mv(forked));
   }
 
   kj::Promise<void> find(FindContext context) override {
@@ -131,7 +140,8 @@ class Server::Session final : public CancellableServer<rpc::Pool> {
   kj::Promise<void> list(ListContext context) override {
     std::vector<Lease*> leases = pool.leases.matching({});
     auto forks = context.getResults().initForks(leases.size());
-    for (unsigned index = 0; index < leases.size(); ++index) leases[index]->describeTo(forks[index]);
+    for (unsigned index = 0; index < leases.size(); ++index)
+      leases[index]->describeTo(forks[index]);
     return kj::READY_NOW;
   }
 
@@ -149,14 +159,16 @@ class Server::Session final : public CancellableServer<rpc::Pool> {
   kj::Promise<void> templates(TemplatesContext context) override {
     std::vector<std::string> names = pool.catalog.names();
     auto list = context.getResults().initTemplates(names.size());
-    for (unsigned index = 0; index < names.size(); ++index) pool.catalog.describeTo(names[index], list[index]);
+    for (unsigned index = 0; index < names.size(); ++index)
+      pool.catalog.describeTo(names[index], list[index]);
     return kj::READY_NOW;
   }
 
   kj::Promise<void> build(BuildContext context) override {
     std::string name = context.getParams().getName();
     auto wanted = context.getParams().getRecipe();
-    auto had = wanted.getImage().size() == 0 ? pool.catalog.recipeOf(name) : makeRecipe(wanted.getImage(), 0, 0, 0);
+    auto had = wanted.getImage().size() == 0 ? pool.catalog.recipeOf(name)
+                                             : makeRecipe(wanted.getImage(), 0, 0, 0);
     auto either = [](auto given, auto otherwise) { return given != 0 ? given : otherwise; };
     auto recipe = makeRecipe(had->getImage(), either(wanted.getCpus(), had->getCpus()),
                              either(wanted.getMemoryBytes(), had->getMemoryBytes()),
@@ -166,9 +178,11 @@ class Server::Session final : public CancellableServer<rpc::Pool> {
 
   kj::Promise<void> warm(WarmContext context) override {
     auto request = context.getParams();
-    SpareRange range{request.getMinSpares(), std::max(request.getMinSpares(), request.getMaxSpares())};
+    SpareRange range{request.getMinSpares(),
+                     std::max(request.getMinSpares(), request.getMaxSpares())};
     if (range.min > pool.site.config.maxForks) {
-      fail(code::POOL_FULL, range.min, " spares are more than `max_forks`, which is ", pool.site.config.maxForks);
+      fail(code::POOL_FULL, range.min, " spares are more than `max_forks`, which is ",
+           pool.site.config.maxForks);
     }
     return pool.catalog.warm(request.getTemplateName(), range, progressOf(request));
   }
@@ -210,11 +224,13 @@ class Server::Session final : public CancellableServer<rpc::Pool> {
 
   fcvm::Server& server;
   Pool& pool;
+  kj::Canceler pendingForks;
 };
 
 Server::Server(Pool& pool)
     : pool(pool),
-      listener(pool.site.io.lowLevelProvider->wrapListenSocketFd(listenUnix(pool.site.home.socket()))),
+      listener(
+          pool.site.io.lowLevelProvider->wrapListenSocketFd(listenUnix(pool.site.home.socket()))),
       accepting(acceptConnections().eagerlyEvaluate(nullptr)) {}
 
 kj::Promise<void> Server::acceptConnections() {
@@ -236,20 +252,24 @@ kj::Promise<void> Server::serve(kj::Own<kj::AsyncIoStream> stream) {
   ucred peer{};
   unsigned size = sizeof peer;
   stream->getsockopt(SOL_SOCKET, SO_PEERCRED, &peer, &size);
-  rpc::Pool::Client bootstrap =
-      peer.uid == geteuid()
-          ? rpc::Pool::Client(kj::heap<Session>(*this))
-          : error(code::PERMISSION_DENIED, "this daemon serves only its owner, uid ", geteuid());
-  auto connection = kj::heap<RpcConnection>(kj::mv(stream), kj::mv(bootstrap));
-  auto disconnected = connection->whenDisconnected();
-  return disconnected.attach(kj::mv(connection));
+  auto owned = kj::heap<Session>(*this);
+  Session& session = *owned;
+  rpc::Pool::Client capability = kj::mv(owned);
+  auto refusal =
+      error(code::PERMISSION_DENIED, "this daemon serves only its owner, uid ", geteuid());
+  auto connection = kj::heap<RpcConnection>(
+      kj::mv(stream),
+      peer.uid == geteuid() ? kj::cp(capability) : rpc::Pool::Client(kj::mv(refusal)));
+  auto disconnected = connection->whenDisconnected().then([&session] { session.hangUp(); });
+  return disconnected.attach(kj::mv(connection), kj::mv(capability));
 }
 
 kj::Promise<void> Server::stop() {
   accepting = nullptr;
   listener = nullptr;
   unlink(pool.site.home.socket().c_str());
-  for (Lease* lease : pool.leases.matching({})) std::ignore = lease->release("the daemon was stopped");
+  for (Lease* lease : pool.leases.matching({}))
+    std::ignore = lease->release("the daemon was stopped");
   return pool.scheduler.close().then([this] {
     stopDone.fulfiller->fulfill();
     return pool.site.timer.afterDelay(1 * kj::MILLISECONDS);  // For the replies to go out.

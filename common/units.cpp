@@ -19,10 +19,19 @@ struct Unit {
   uint64_t scale;
 };
 
-constexpr auto SIZES = std::to_array<Unit>(
-    {{"b", 1},   {"k", KIB},  {"kb", KIB},  {"kib", KIB},     {"m", MIB},        {"mb", MIB},
-     {"mib", MIB}, {"g", GIB}, {"gb", GIB}, {"gib", GIB}, {"t", KIB * GIB}, {"tb", KIB * GIB},
-     {"tib", KIB * GIB}});
+constexpr auto SIZES = std::to_array<Unit>({{"b", 1},
+                                            {"k", KIB},
+                                            {"kb", KIB},
+                                            {"kib", KIB},
+                                            {"m", MIB},
+                                            {"mb", MIB},
+                                            {"mib", MIB},
+                                            {"g", GIB},
+                                            {"gb", GIB},
+                                            {"gib", GIB},
+                                            {"t", KIB* GIB},
+                                            {"tb", KIB* GIB},
+                                            {"tib", KIB* GIB}});
 constexpr auto DURATIONS = std::to_array<Unit>(
     {{"d", 86'400'000}, {"h", 3'600'000}, {"m", 60'000}, {"s", 1000}, {"ms", 1}});
 
@@ -61,7 +70,8 @@ uint64_t parseSize(std::string_view written) {
   std::string_view rest = written;
   std::optional<double> bytes = takeQuantity(rest, SIZES, 0);
   if (!bytes || !rest.empty() || *bytes > LARGEST) {
-    fail(code::BAD_REQUEST, '"', printable(written), "\" is not a size; write it like 512MiB or 2G");
+    fail(code::BAD_REQUEST, '"', printable(written),
+         "\" is not a size; write it like 512MiB or 2G");
   }
   return std::llround(*bytes);
 }
@@ -72,7 +82,8 @@ std::chrono::milliseconds parseDuration(std::string_view written) {
   uint64_t bareScale = 1000;
   do {
     std::optional<double> part = takeQuantity(rest, DURATIONS, std::exchange(bareScale, 0));
-    bool bareBeforeMore = !rest.empty() && written.find_first_of("dhmsDHMS") >= written.size() - rest.size();
+    bool bareBeforeMore =
+        !rest.empty() && written.find_first_of("dhmsDHMS") >= written.size() - rest.size();
     if (!part || bareBeforeMore || total + *part > LONGEST_MS) {
       fail(code::BAD_REQUEST, '"', printable(written),
            "\" is not a duration of up to 3650d; write it like 90s, 30m, 2h or 1d");

@@ -58,8 +58,9 @@ struct Frame {
   std::string_view payload;
 
   capnp::FlatArrayMessageReader message() const {
-    return capnp::FlatArrayMessageReader(kj::arrayPtr(
-        reinterpret_cast<const capnp::word*>(payload.data()), payload.size() / sizeof(capnp::word)));
+    return capnp::FlatArrayMessageReader(
+        kj::arrayPtr(reinterpret_cast<const capnp::word*>(payload.data()),
+                     payload.size() / sizeof(capnp::word)));
   }
 };
 
@@ -88,7 +89,8 @@ class FrameReader {
     KJ_REQUIRE(bytes <= maxPayload, "a frame is too large", bytes);
     if (filled - start < sizeof header + padded(bytes)) return std::nullopt;
     start += sizeof header + padded(bytes);
-    return Frame{static_cast<FrameKind>(header.kind), header.channel, {frame + sizeof header, bytes}};
+    return Frame{
+        static_cast<FrameKind>(header.kind), header.channel, {frame + sizeof header, bytes}};
   }
 
  private:

@@ -178,7 +178,8 @@ void ChunkReader::read(uint32_t first, uint32_t end, Visitor visit) {
       for (; requested < std::min(end, done + DEPTH); ++requested) {
         auto chunk = chunks[requested];
         Buffer& buffer = buffers[requested - first];
-        buffer = kj::heapArray<kj::byte>(std::min<size_t>(chunk.getStoredBytes(), MAX_STORED_BYTES));
+        buffer =
+            kj::heapArray<kj::byte>(std::min<size_t>(chunk.getStoredBytes(), MAX_STORED_BYTES));
         ring.read(file.fd, buffer, chunk.getOffset(), requested);
       }
     }

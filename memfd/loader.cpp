@@ -12,8 +12,8 @@ void loadLayer(ChunkFile layer, int memory, const std::stop_token& stop) {
     writeAllAt(memory, data, run.offset());
   });
   for (PageRun run : toRuns(reader.index().getZeroed())) {
-    KJ_SYSCALL(fallocate(memory, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, run.offset(),
-                         run.bytes()));
+    KJ_SYSCALL(
+        fallocate(memory, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, run.offset(), run.bytes()));
   }
 }
 

@@ -13,7 +13,8 @@ namespace {
 
 class Build {
  public:
-  Build(Site& site, stored::Recipe::Reader recipe, const std::string& reuseImageOf, ProgressHandler progress)
+  Build(Site& site, stored::Recipe::Reader recipe, const std::string& reuseImageOf,
+        ProgressHandler progress)
       : site(site), progress(kj::mv(progress)) {
     capnp::MallocMessageBuilder message;
     auto job = message.initRoot<BuildJob>();
@@ -27,7 +28,8 @@ class Build {
     Fd input = makeSealedMemfd("fcvm-build-job", capnp::messageToFlatArray(message).asBytes());
 
     Pipe pipe = makePipe();
-    process.emplace(spawn({installedFile("fcvm-pool-builder")}, {.fds = {input, pipe.writeEnd, STDERR_FILENO}}));
+    process.emplace(spawn({installedFile("fcvm-pool-builder")},
+                          {.fds = {input, pipe.writeEnd, STDERR_FILENO}}));
     output = site.io.lowLevelProvider->wrapInputFd(kj::mv(pipe.readEnd));
     lines.emplace(*output);
   }
@@ -40,7 +42,8 @@ class Build {
   kj::Promise<std::string> run() {
     return lines->next().then([this](std::optional<std::string> line) -> kj::Promise<std::string> {
       if (!line) return finish();
-      if (line->starts_with('[')) return kj::Exception(kj::Exception::Type::FAILED, "", 0, kj::str(*line));
+      if (line->starts_with('['))
+        return kj::Exception(kj::Exception::Type::FAILED, "", 0, kj::str(*line));
       progress(*line);
       return run();
     });

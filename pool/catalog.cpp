@@ -56,10 +56,12 @@ kj::Promise<void> Catalog::prepare(const std::string& name, ProgressHandler prog
   if (isServing(name)) return kj::READY_NOW;
   // A name that is unknown, and not being built, must leave no entry behind.
   if (!entries.contains(name)) recipeOf(name);
-  return inTurn(name, [this, name, progress = kj::mv(progress)]() mutable {
-           return loadOrBuild(name, kj::mv(progress));
-         })
-      .catch_([name](kj::Exception&& cause) { kj::throwFatalException(blameTemplate(name, cause)); });
+  return inTurn(name,
+                [this, name, progress = kj::mv(progress)]() mutable {
+                  return loadOrBuild(name, kj::mv(progress));
+                })
+      .catch_(
+          [name](kj::Exception&& cause) { kj::throwFatalException(blameTemplate(name, cause)); });
 }
 
 kj::Promise<void> Catalog::loadOrBuild(const std::string& name, ProgressHandler progress) {
@@ -76,7 +78,8 @@ kj::Promise<void> Catalog::loadOrBuild(const std::string& name, ProgressHandler 
 
   std::string id = record->getSnapshot();
   Snapshot snapshot(site.store.snapshotFolder(id));
-  if (auto change = platformMismatch(snapshot.manifest().getPlatform(), site.host().getPlatform())) {
+  if (auto change =
+          platformMismatch(snapshot.manifest().getPlatform(), site.host().getPlatform())) {
     return buildAndLoad(*change, id);
   }
   // After a failed load, this one is tried again, but no fork starts on the hope that it works.
@@ -122,7 +125,8 @@ kj::Promise<void> Catalog::replace(const std::string& name, kj::Own<stored::Reci
   });
 }
 
-kj::Promise<void> Catalog::warm(const std::string& name, SpareRange range, ProgressHandler progress) {
+kj::Promise<void> Catalog::warm(const std::string& name, SpareRange range,
+                                ProgressHandler progress) {
   return prepare(name, kj::mv(progress)).then([this, name, range] {
     Entry& entry = entries[name];
     entry.spares = range;
@@ -145,7 +149,8 @@ void Catalog::describeTo(const std::string& name, rpc::TemplateInfo::Builder inf
   using State = rpc::TemplateInfo::State;
   auto entry = entries.find(name);
   bool known = entry != entries.end();
-  SpareRange spares = known ? entry->second.spares.value_or(site.config.spares) : site.config.spares;
+  SpareRange spares =
+      known ? entry->second.spares.value_or(site.config.spares) : site.config.spares;
   info.setName(name);
   info.setMinSpares(spares.min);
   info.setMaxSpares(spares.max);

@@ -25,7 +25,8 @@ constexpr uint32_t VMM_THREADS = 128;
 std::optional<Path> ownCgroup() {
   std::string membership = '\n' + tryReadFile("/proc/self/cgroup").value_or("");
   size_t line = membership.find("\n0::/");
-  if (line == std::string::npos || !fs::exists(Path(MOUNT) / "cgroup.controllers")) return std::nullopt;
+  if (line == std::string::npos || !fs::exists(Path(MOUNT) / "cgroup.controllers"))
+    return std::nullopt;
   size_t start = line + std::strlen("\n0::/");
   return Path(MOUNT) / membership.substr(start, membership.find('\n', start) - start);
 }
@@ -40,10 +41,12 @@ std::optional<std::string> cgroupObstacle() {
   if (!own) return "this host does not use cgroup v2 alone";
   std::istringstream offered(tryReadFile(*own / "cgroup.controllers").value_or(""));
   int found = 0;
-  for (std::string name; offered >> name;) found += name == "cpu" || name == "memory" || name == "pids" ? 1 : 0;
+  for (std::string name; offered >> name;)
+    found += name == "cpu" || name == "memory" || name == "pids" ? 1 : 0;
   if (found < 3 || access((*own / "cgroup.subtree_control").c_str(), W_OK) != 0 ||
       (!isRoot(*own) && tryReadFile(*own / "cgroup.procs") != text(getpid(), '\n'))) {
-    return "the daemon needs a cgroup to itself, with the cpu, memory and pids controllers; start it "
+    return "the daemon needs a cgroup to itself, with the cpu, memory and pids controllers; start "
+           "it "
            "with `systemd-run --user -p Delegate=yes fcvm-pool serve`";
   }
   return std::nullopt;
@@ -51,7 +54,8 @@ std::optional<std::string> cgroupObstacle() {
 
 uint64_t cgroupMemoryLimit() {
   uint64_t tightest = UINT64_MAX;
-  for (Path folder = ownCgroup().value_or("/"); folder.native().starts_with(MOUNT); folder = folder.parent_path()) {
+  for (Path folder = ownCgroup().value_or("/"); folder.native().starts_with(MOUNT);
+       folder = folder.parent_path()) {
     std::istringstream limit(tryReadFile(folder / "memory.max").value_or("max"));
     if (uint64_t bytes = 0; limit >> bytes) tightest = std::min(tightest, bytes);
   }

@@ -26,7 +26,8 @@ size_t editDistance(std::string_view from, std::string_view to) {
     size_t diagonal = row[0]++;
     for (size_t index = 1; index < row.size(); ++index) {
       size_t replaced = diagonal + (std::tolower(letter) == to[index - 1] ? 0 : 1);
-      diagonal = std::exchange(row[index], std::min({replaced, row[index] + 1, row[index - 1] + 1}));
+      diagonal =
+          std::exchange(row[index], std::min({replaced, row[index] + 1, row[index - 1] + 1}));
     }
   }
   return row.back();
@@ -111,24 +112,30 @@ Config parseConfig(std::string_view toml, const std::string& source) {
   try {
     table = toml::parse(toml, source);
   } catch (const toml::parse_error& problem) {
-    fail(code::BAD_CONFIG, source, ':', problem.source().begin.line, ": ", printable(problem.description()));
+    fail(code::BAD_CONFIG, source, ':', problem.source().begin.line, ": ",
+         printable(problem.description()));
   }
 
   Config config;
-  auto flag = [](const toml::node& node) { return valueOf<bool>(node, "true or false, without quotes"); };
-  auto string = [](const toml::node& node) { return valueOf<std::string>(node, "a value in quotes"); };
+  auto flag = [](const toml::node& node) {
+    return valueOf<bool>(node, "true or false, without quotes");
+  };
+  auto string = [](const toml::node& node) {
+    return valueOf<std::string>(node, "a value in quotes");
+  };
   auto seconds = [&](const toml::node& node) {
     auto count = std::chrono::ceil<std::chrono::seconds>(parseDuration(string(node))).count();
     if (count == 0) fail(code::BAD_REQUEST, "expected more than no time");
     return static_cast<uint32_t>(count);
   };
-  readTable(table, {{"vmm", [&](auto& node) { config.host.vmm = vmmOf(string(node)); }},
-                    {"jail", [&](auto& node) { config.host.jail = flag(node); }},
-                    {"pager", [&](auto& node) { config.host.pager = flag(node); }},
-                    {"max_forks", [&](auto& node) { config.maxForks = countOf(node, 1); }},
-                    {"memory", [&](auto& node) { config.memoryBytes = parseSize(string(node)); }},
-                    {"start_timeout", [&](auto& node) { config.startTimeoutSeconds = seconds(node); }},
-                    {"spares", [&](auto& node) { config.spares = sparesOf(node); }}});
+  readTable(table,
+            {{"vmm", [&](auto& node) { config.host.vmm = vmmOf(string(node)); }},
+             {"jail", [&](auto& node) { config.host.jail = flag(node); }},
+             {"pager", [&](auto& node) { config.host.pager = flag(node); }},
+             {"max_forks", [&](auto& node) { config.maxForks = countOf(node, 1); }},
+             {"memory", [&](auto& node) { config.memoryBytes = parseSize(string(node)); }},
+             {"start_timeout", [&](auto& node) { config.startTimeoutSeconds = seconds(node); }},
+             {"spares", [&](auto& node) { config.spares = sparesOf(node); }}});
   return config;
 }
 

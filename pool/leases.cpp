@@ -79,8 +79,10 @@ kj::Promise<kj::Own<Lease>> LeaseTable::grant(LeaseTerms terms, kj::Duration pat
   if (!name.empty()) {
     requireValidName(name, "fork");
     auto hasName = [&name](const auto& entry) { return entry.second->terms.name == name; };
-    if (leases.contains(name) || std::ranges::any_of(leases, hasName) || !pendingNames.insert(name).second) {
-      fail(code::NAME_TAKEN, "a fork is already named \"", name, "\"; release it or choose another name");
+    if (leases.contains(name) || std::ranges::any_of(leases, hasName) ||
+        !pendingNames.insert(name).second) {
+      fail(code::NAME_TAKEN, "a fork is already named \"", name,
+           "\"; release it or choose another name");
     }
   }
   auto freeName = kj::defer([this, name] { pendingNames.erase(name); });

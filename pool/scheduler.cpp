@@ -41,7 +41,11 @@ struct Scheduler::Seat {
 class Scheduler::Waiter {
  public:
   Waiter(Grant& grant, Scheduler& scheduler, Line& line, kj::Duration patience)
-      : scheduler(scheduler), grant(grant), line(line), queue(scheduler.waiters), place(queue.insert(queue.end(), this)) {
+      : scheduler(scheduler),
+        grant(grant),
+        line(line),
+        queue(scheduler.waiters),
+        place(queue.insert(queue.end(), this)) {
     scheduler.serveWaiters();
     if (!grant.isWaiting()) return;
     deadline = giveUpAfter(patience).eagerlyEvaluate(nullptr);
@@ -100,7 +104,8 @@ kj::Promise<void> Scheduler::Hold::release(const kj::Exception& cause) {
 }
 
 uint32_t Scheduler::Line::parked() const {
-  return std::ranges::count_if(spares, [](const auto& seat) { return seat->state == Seat::PARKED; });
+  return std::ranges::count_if(spares,
+                               [](const auto& seat) { return seat->state == Seat::PARKED; });
 }
 
 Scheduler::Scheduler(kj::Timer& timer, Capacity capacity) : timer(timer), capacity(capacity) {}
@@ -135,7 +140,8 @@ kj::Promise<void> Scheduler::keepSpares(const std::string& name, SpareRange rang
   return kj::mv(parked.promise);
 }
 
-kj::Promise<kj::Own<Scheduler::Hold>> Scheduler::acquire(const std::string& name, kj::Duration patience) {
+kj::Promise<kj::Own<Scheduler::Hold>> Scheduler::acquire(const std::string& name,
+                                                         kj::Duration patience) {
   if (closed) return stopping();
   return kj::newAdaptedPromise<kj::Own<Hold>, Waiter>(*this, lines.at(name), patience)
       .then([this](kj::Own<Hold> hold) {
@@ -171,7 +177,8 @@ void Scheduler::serveWaiters() {
 }
 
 kj::Own<Scheduler::Hold> Scheduler::takeSpare(Line& line) {
-  auto best = std::ranges::max_element(line.spares, {}, [](const auto& seat) { return seat->state; });
+  auto best =
+      std::ranges::max_element(line.spares, {}, [](const auto& seat) { return seat->state; });
   if (best == line.spares.end()) return {};
   kj::Own<Seat> seat = kj::mv(*best);
   line.spares.erase(best);
@@ -231,7 +238,8 @@ bool Scheduler::hasRoomFor(const Line& line) const {
 
 void Scheduler::evictSpare() {
   if (isFreeingRoom()) return;
-  auto richest = std::ranges::max_element(lines, {}, [](auto& entry) { return entry.second.spares.size(); });
+  auto richest =
+      std::ranges::max_element(lines, {}, [](auto& entry) { return entry.second.spares.size(); });
   Line& line = richest->second;
   if (!line.spares.empty()) trimSpares(line, line.spares.size() - 1);
 }
@@ -324,7 +332,8 @@ void Scheduler::answerWarmers(Line& line, bool isRefilling) {
     if (done) {
       warmer->fulfill();
     } else {
-      warmer->reject(fullError(text("only ", line.parked(), " of ", line.range.min, " spares fit")));
+      warmer->reject(
+          fullError(text("only ", line.parked(), " of ", line.range.min, " spares fit")));
     }
   }
 }
@@ -332,7 +341,8 @@ void Scheduler::answerWarmers(Line& line, bool isRefilling) {
 kj::Exception Scheduler::fullError(const std::string& what) const {
   return error(code::POOL_FULL, what, ": the host is full, with ", seats.size(), " of ",
                capacity.machines, " VMs and ", formatSize(reservedBytes()), " of ",
-               formatSize(capacity.bytes), " reserved; release forks, or raise `max_forks` or `memory`"
+               formatSize(capacity.bytes),
+               " reserved; release forks, or raise `max_forks` or `memory`"
                " in config.toml");
 }
 

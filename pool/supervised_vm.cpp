@@ -23,7 +23,8 @@ class DiscardedOutput final : public rpc::Output::Server {
 
 }  // namespace
 
-SupervisedVm::SupervisedVm(Site& site, const Snapshot& snapshot, Memory memory, Origin::Purpose purpose)
+SupervisedVm::SupervisedVm(Site& site, const Snapshot& snapshot, Memory memory,
+                           Origin::Purpose purpose)
     : site(site),
       known{.id = randomHex(ID_DIGITS), .lazy = memory.shared < 0},
       background(purpose == Origin::AS_SPARE),
@@ -43,7 +44,8 @@ SupervisedVm::SupervisedVm(Site& site, const Snapshot& snapshot, Memory memory, 
     applyPriority();
   });
   auto started = supervisor.whenReadyRequest().send().ignoreResult();
-  ready = explainLoss(identified.then([started = kj::mv(started)]() mutable { return kj::mv(started); }))
+  ready = explainLoss(
+              identified.then([started = kj::mv(started)]() mutable { return kj::mv(started); }))
               // Again, for threads that were being born the last time.
               .then([this] { applyPriority(); })
               .fork();
@@ -109,7 +111,9 @@ kj::Promise<void> SupervisedVm::rehearseAndPark() {
   // Through the same calls as a caller's command, so that every process on its way is warm.
   activate();
   return explainLoss(rehearse({"true"})
-                         .then([this] { return rehearse({"sh", "-c", "echo"}); })
+                         .then([this] {
+                           return rehearse({"sh", "-c", "echo"});
+                         })
                          .then([this] { return rehearse({"true"}); })
                          .then([this] { return supervisor.parkRequest().send().ignoreResult(); })
                          .then([this] { hurry(); }));

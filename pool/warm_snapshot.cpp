@@ -25,7 +25,8 @@ bool hasPager(Host::Reader host) { return host.getPagerObstacle().size() == 0; }
 
 kj::Exception blameTemplate(const std::string& name, const kj::Exception& cause) {
   Failure failure = describe(cause);
-  if (!failure.is(code::SNAPSHOT_DAMAGED) || failure.message.starts_with("template ")) return kj::cp(cause);
+  if (!failure.is(code::SNAPSHOT_DAMAGED) || failure.message.starts_with("template "))
+    return kj::cp(cause);
   return error(code::SNAPSHOT_DAMAGED, "template \"", name, "\" is damaged: ", failure.message,
                "; rebuild it with `fcvm-pool build ", name, '`');
 }
@@ -51,7 +52,8 @@ kj::Promise<void> WarmSnapshot::load() {
   return inWorkerThread([this](const std::stop_token& stop) {
            setpriority(PRIO_PROCESS, gettid(), 10);
            // A pager lays the delta over each fork. Without one, it goes into the shared memory.
-           memory = loadSealedMemory(snapshot.root(), paged ? std::nullopt : snapshot.delta(), stop);
+           memory =
+               loadSealedMemory(snapshot.root(), paged ? std::nullopt : snapshot.delta(), stop);
            snapshot.verifyDisks(stop);
          })
       .then([this] { loaded = true; },
@@ -86,7 +88,8 @@ kj::Promise<kj::Own<Machine>> WarmSnapshot::start(Purpose purpose) {
 }
 
 kj::Own<Machine> WarmSnapshot::startOn(int sharedMemory, Purpose purpose) {
-  return kj::heap<SupervisedVm>(site, snapshot, SupervisedVm::Memory{sharedMemory, pageMap}, purpose)
+  return kj::heap<SupervisedVm>(site, snapshot, SupervisedVm::Memory{sharedMemory, pageMap},
+                                purpose)
       .attach(kj::addRef(*this));
 }
 

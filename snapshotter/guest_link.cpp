@@ -20,7 +20,8 @@ int64_t wallClock() {
 }
 
 std::string randomUuid() {
-  return text(randomHex(8), '-', randomHex(4), "-4", randomHex(3), "-8", randomHex(3), '-', randomHex(12));
+  return text(randomHex(8), '-', randomHex(4), "-4", randomHex(3), "-8", randomHex(3), '-',
+              randomHex(12));
 }
 
 }  // namespace
@@ -89,15 +90,17 @@ void GuestCommand::receive(const link::Frame& frame) {
   outputCredit -= cost;
   received += frame.payload.size();
   // The front is with the handler, so it must not grow.
-  if (output.size() < 2 || output.back().stream != frame.kind) output.push_back({frame.kind, {}, 0});
+  if (output.size() < 2 || output.back().stream != frame.kind)
+    output.push_back({frame.kind, {}, 0});
   output.back().bytes.append(frame.payload);
   output.back().cost += cost;
 
   if (std::exchange(delivering, true)) return;
-  delivery = kj::evalNow([this] { return deliver(); }).eagerlyEvaluate([this](kj::Exception&& cause) {
-    abandon();
-    exitFulfiller->reject(kj::mv(cause));
-  });
+  delivery =
+      kj::evalNow([this] { return deliver(); }).eagerlyEvaluate([this](kj::Exception&& cause) {
+        abandon();
+        exitFulfiller->reject(kj::mv(cause));
+      });
 }
 
 kj::Promise<void> GuestCommand::deliver() {
@@ -208,7 +211,8 @@ kj::Promise<CommandExit> GuestLink::run(const std::vector<std::string>& argv) {
   auto command = start(
       [&argv](link::Spawn::Builder spawn) {
         auto list = spawn.initArgv(argv.size());
-        for (unsigned index = 0; index < argv.size(); ++index) list.set(index, asBytes(argv[index]));
+        for (unsigned index = 0; index < argv.size(); ++index)
+          list.set(index, asBytes(argv[index]));
       },
       [](link::FrameKind, Bytes) -> kj::Promise<void> { return kj::READY_NOW; });
   auto exited = command->whenExited();
@@ -221,14 +225,15 @@ bool GuestLink::isCongested() const {
 
 kj::Promise<void> GuestLink::read() {
   kj::ArrayPtr<char> space = incoming.space();
-  return stream->tryRead(space.begin(), 1, space.size()).then([this](size_t count) -> kj::Promise<void> {
-    if (count == 0 || failure != nullptr) return kj::READY_NOW;
-    incoming.didRead(count);
-    while (std::optional<link::Frame> frame = incoming.next()) handle(*frame);
-    KJ_REQUIRE(!isCongested(), "it writes without reading");
-    // A timer lets the loop attend to other I/O, however fast the guest writes.
-    return timer.afterDelay(0 * kj::SECONDS).then([this] { return read(); });
-  });
+  return stream->tryRead(space.begin(), 1, space.size())
+      .then([this](size_t count) -> kj::Promise<void> {
+        if (count == 0 || failure != nullptr) return kj::READY_NOW;
+        incoming.didRead(count);
+        while (std::optional<link::Frame> frame = incoming.next()) handle(*frame);
+        KJ_REQUIRE(!isCongested(), "it writes without reading");
+        // A timer lets the loop attend to other I/O, however fast the guest writes.
+        return timer.afterDelay(0 * kj::SECONDS).then([this] { return read(); });
+      });
 }
 
 void GuestLink::handle(const link::Frame& frame) {

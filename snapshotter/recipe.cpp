@@ -10,7 +10,8 @@ namespace {
 
 constexpr uint32_t MAX_CPUS = 32;
 
-uint64_t checkedSize(const char* what, uint64_t bytes, uint64_t usual, uint64_t least, uint64_t most) {
+uint64_t checkedSize(const char* what, uint64_t bytes, uint64_t usual, uint64_t least,
+                     uint64_t most) {
   if (bytes == 0) return usual;
   if (bytes < least || bytes > most) {
     fail(code::BAD_REQUEST, what, " must be from ", formatSize(least), " to ", formatSize(most),
@@ -24,11 +25,13 @@ uint64_t checkedSize(const char* what, uint64_t bytes, uint64_t usual, uint64_t 
 
 kj::Own<stored::Recipe::Reader> makeRecipe(const std::string& image, uint32_t cpus,
                                            uint64_t memoryBytes, uint64_t diskBytes) {
-  if (image != BASE_IMAGE && !(image.starts_with(ROOTFS_PREFIX) && image[ROOTFS_PREFIX.size()] == '/')) {
+  if (image != BASE_IMAGE &&
+      !(image.starts_with(ROOTFS_PREFIX) && image[ROOTFS_PREFIX.size()] == '/')) {
     fail(code::BAD_REQUEST, "cannot build from \"", printable(image),
          "\"; an image is rootfs:DIR, rootfs:TAR or builtin:base");
   }
-  if (cpus > MAX_CPUS) fail(code::BAD_REQUEST, "a guest has at most ", MAX_CPUS, " CPUs, not ", cpus);
+  if (cpus > MAX_CPUS)
+    fail(code::BAD_REQUEST, "a guest has at most ", MAX_CPUS, " CPUs, not ", cpus);
 
   capnp::MallocMessageBuilder message;
   auto recipe = message.initRoot<stored::Recipe>();

@@ -34,7 +34,8 @@ uint64_t checksumOfDisk(int fd, const std::stop_token& stop) {
       if (count == 0) return;
       for (Bytes rest = buffer.slice(0, count); rest.size() > 0;) {
         Bytes block = rest.slice(0, std::min(rest.size(), PAGE_BYTES));
-        if (!isZero(block)) checksum = XXH3_64bits_withSeed(block.begin(), block.size(), checksum ^ done);
+        if (!isZero(block))
+          checksum = XXH3_64bits_withSeed(block.begin(), block.size(), checksum ^ done);
         done += block.size();
         rest = rest.slice(block.size(), rest.size());
       }
@@ -66,13 +67,16 @@ std::optional<ChunkFile> Snapshot::delta() const {
   return chunkFile(DELTA_FILE, contents.getDelta());
 }
 
-Fd Snapshot::deviceState() const { return makeSealedMemfd("fcvm-state", contents.getDeviceState()); }
+Fd Snapshot::deviceState() const {
+  return makeSealedMemfd("fcvm-state", contents.getDeviceState());
+}
 
 bool Snapshot::disksLookUntouched() const {
   for (auto disk : contents.getDisks()) {
     struct stat status {};
     if (stat((location / disk.getName().cStr()).c_str(), &status) < 0 ||
-        std::cmp_not_equal(status.st_size, disk.getBytes()) || modifiedTime(status) != disk.getModified()) {
+        std::cmp_not_equal(status.st_size, disk.getBytes()) ||
+        modifiedTime(status) != disk.getModified()) {
       return false;
     }
   }
@@ -88,7 +92,8 @@ void Snapshot::verifyDisk(guest::Drive drive, const std::stop_token& stop) const
 }
 
 void Snapshot::verifyDisks(const std::stop_token& stop) const {
-  for (int drive = 0; drive < STORED_DRIVES; ++drive) verifyDisk(static_cast<guest::Drive>(drive), stop);
+  for (int drive = 0; drive < STORED_DRIVES; ++drive)
+    verifyDisk(static_cast<guest::Drive>(drive), stop);
 }
 
 void recordDisks(const Path& folder, stored::Manifest::Builder manifest) {

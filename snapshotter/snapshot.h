@@ -8,7 +8,6 @@
 #include "memfd/chunk_file.h"
 #include "snapshotter/snapshot.capnp.h"
 
-
 namespace fcvm {
 
 constexpr const char* MANIFEST_FILE = "manifest";

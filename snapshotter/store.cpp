@@ -31,7 +31,8 @@ void requireValidName(std::string_view name, const char* ofWhat) {
   };
   if (name.empty() || name.size() > MAX_NAME_BYTES || !isAlphanumeric(name.front()) ||
       !std::ranges::all_of(name, isAllowed)) {
-    fail(code::BAD_REQUEST, '"', printable(name.substr(0, MAX_NAME_BYTES)), "\" cannot name a ", ofWhat,
+    fail(code::BAD_REQUEST, '"', printable(name.substr(0, MAX_NAME_BYTES)), "\" cannot name a ",
+         ofWhat,
          "; use up to 128 letters, digits, '.', '_' and '-', starting with a letter or digit");
   }
 }
@@ -39,7 +40,8 @@ void requireValidName(std::string_view name, const char* ofWhat) {
 Store::Store(Path root) : root(kj::mv(root)) {
   if (fs::exists(this->root / "templates")) return;
   makePrivateDirectory(this->root);
-  for (const char* folder : {"staging", "snapshots", "templates"}) makePrivateDirectory(this->root / folder);
+  for (const char* folder : {"staging", "snapshots", "templates"})
+    makePrivateDirectory(this->root / folder);
   syncPath(this->root);
   syncPath(this->root.parent_path());
 }
@@ -48,7 +50,8 @@ void Store::sweep() const {
   for (const std::string& id : namesIn(root / "staging")) remove(id);
   std::set<std::string> wanted;
   try {
-    for (const std::string& name : templateNames()) wanted.insert(findTemplate(name)->getSnapshot());
+    for (const std::string& name : templateNames())
+      wanted.insert(findTemplate(name)->getSnapshot());
   } catch (const kj::Exception&) {
     return;  // A record that cannot be read may be the one that names a snapshot.
   }

@@ -4,7 +4,8 @@
 
 namespace fcvm {
 
-Vm::Vm(kj::AsyncIoContext& io, const VmmSpec& spec) : io(io), spec(spec), backend(launchVmm(io, spec)) {
+Vm::Vm(kj::AsyncIoContext& io, const VmmSpec& spec)
+    : io(io), spec(spec), backend(launchVmm(io, spec)) {
   endIfFails(whenEnded());
 }
 
@@ -36,8 +37,8 @@ void Vm::start() {
 }
 
 void Vm::endIfFails(kj::Promise<void> watch) {
-  watches.push_back(watch.catch_([this](kj::Exception&& cause) { return end(cause); })
-                        .eagerlyEvaluate(nullptr));
+  watches.push_back(
+      watch.catch_([this](kj::Exception&& cause) { return end(cause); }).eagerlyEvaluate(nullptr));
 }
 
 kj::Promise<void> Vm::end(const kj::Exception& cause) {

@@ -69,7 +69,8 @@ int runCommand(const Options& options) {
 int execCommand(const Options& options) {
   auto command = commandOf(options);
   Session session;
-  attach(session, session.client.find(options.subject), kj::READY_NOW, *command, options.interactive);
+  attach(session, session.client.find(options.subject), kj::READY_NOW, *command,
+         options.interactive);
 }
 
 int forkCommand(const Options& options) {
@@ -102,7 +103,9 @@ int releaseCommand(const Options& options) {
   }
 
   int status = 0;
-  auto releases = KJ_MAP(fork, options.forks) { return session.client.find(fork).releaseRequest().send(); };
+  auto releases = KJ_MAP(fork, options.forks) {
+    return session.client.find(fork).releaseRequest().send();
+  };
   for (size_t index = 0; index < releases.size(); ++index) {
     KJ_IF_MAYBE (cause, kj::runCatchingExceptions([&] { session.wait(releases[index]); })) {
       complain(describe(*cause).line());

@@ -57,7 +57,8 @@ void writeOutput(int fd, Bytes bytes) {
     if (bytes.size() == 0) return;
     pollfd writable{fd, POLLOUT, 0};
     constexpr int STALL_MS = 1000;
-    if (poll(&writable, 1, STALL_MS) == 0 && lastSignal != 0) _exit(SIGNAL_STATUS_BASE + lastSignal);
+    if (poll(&writable, 1, STALL_MS) == 0 && lastSignal != 0)
+      _exit(SIGNAL_STATUS_BASE + lastSignal);
   }
 }
 
@@ -84,10 +85,11 @@ void pumpStdin(const kj::Executor& loop, Execution& execution) {
 
 void attach(Session& session, rpc::Fork::Client fork, kj::Promise<void> forkReady,
             rpc::Command::Reader command, bool passStdin) {
-  Execution execution(fork, command, passStdin, [](rpc::Output::Stream stream, Bytes bytes) -> kj::Promise<void> {
-    writeOutput(stream == rpc::Output::Stream::STDOUT ? STDOUT_FILENO : STDERR_FILENO, bytes);
-    return kj::READY_NOW;
-  });
+  Execution execution(
+      fork, command, passStdin, [](rpc::Output::Stream stream, Bytes bytes) -> kj::Promise<void> {
+        writeOutput(stream == rpc::Output::Stream::STDOUT ? STDOUT_FILENO : STDERR_FILENO, bytes);
+        return kj::READY_NOW;
+      });
   auto exited = execution.wait();
   session.wait(forkReady);
 

@@ -31,7 +31,8 @@ void addEntry(Variables& variables, const std::string& entry, const std::string&
 
 void addFile(Variables& variables, const std::string& path) {
   std::string content = readAll(openFile(path), MAX_FILE_BYTES + 1);
-  if (content.size() > MAX_FILE_BYTES) fail(code::LIMIT_EXCEEDED, path, " is over the limit of 2 MiB");
+  if (content.size() > MAX_FILE_BYTES)
+    fail(code::LIMIT_EXCEEDED, path, " is over the limit of 2 MiB");
   if (content.find('\0') != std::string::npos) {
     fail(code::BAD_REQUEST, path, " holds NUL bytes; if it is UTF-16, save it as UTF-8");
   }
@@ -42,7 +43,8 @@ void addFile(Variables& variables, const std::string& path) {
     std::string place = text(path, ':', ++number);
     line.erase(line.find_last_not_of('\r') + 1);
     if (line.find('\r') != std::string::npos) {
-      fail(code::BAD_REQUEST, place, ": a carriage return inside a line; end lines with LF or CRLF");
+      fail(code::BAD_REQUEST, place,
+           ": a carriage return inside a line; end lines with LF or CRLF");
     }
     line.erase(0, line.find_first_not_of(" \t"));
     if (!line.empty() && !line.starts_with('#')) addEntry(variables, line, place);

@@ -18,7 +18,9 @@ struct Column {
   std::string key;
 };
 
-Json textOrNull(capnp::Text::Reader value) { return value.size() > 0 ? Json(value.cStr()) : Json(); }
+Json textOrNull(capnp::Text::Reader value) {
+  return value.size() > 0 ? Json(value.cStr()) : Json();
+}
 
 // A key's ending tells its unit.
 std::string cell(const std::string& key, const Json& value) {
@@ -37,7 +39,8 @@ std::string cell(const std::string& key, const Json& value) {
 void printRows(const std::vector<Words>& rows) {
   std::vector<size_t> widths(rows.front().size());
   for (const Words& row : rows) {
-    for (size_t index = 0; index < row.size(); ++index) widths[index] = std::max(widths[index], row[index].size());
+    for (size_t index = 0; index < row.size(); ++index)
+      widths[index] = std::max(widths[index], row[index].size());
   }
   std::string out;
   for (const Words& row : rows) {
@@ -52,7 +55,8 @@ void printRows(const std::vector<Words>& rows) {
 // An array needs `columns`; an object is shown one key to a line.
 int print(const Options& options, const Json& value, const std::vector<Column>& columns = {}) {
   if (options.json) {
-    writeAll(STDOUT_FILENO, asBytes(value.dump(2, ' ', false, Json::error_handler_t::replace) + '\n'));
+    writeAll(STDOUT_FILENO,
+             asBytes(value.dump(2, ' ', false, Json::error_handler_t::replace) + '\n'));
     return 0;
   }
   std::vector<Words> rows;
@@ -62,7 +66,8 @@ int print(const Options& options, const Json& value, const std::vector<Column>& 
     rows.resize(value.size() + 1);
     for (const Column& column : columns) {
       rows[0].emplace_back(column.heading);
-      for (size_t row = 0; row < value.size(); ++row) rows[row + 1].push_back(cell(column.key, value[row][column.key]));
+      for (size_t row = 0; row < value.size(); ++row)
+        rows[row + 1].push_back(cell(column.key, value[row][column.key]));
     }
   }
   printRows(rows);
@@ -138,20 +143,33 @@ Json toJsonArray(List list) {
 int lsCommand(const Options& options) {
   Session session;
   return print(options, toJsonArray(session.wait(session.pool.listRequest().send()).getForks()),
-               {{"ID", "id"}, {"NAME", "name"}, {"TEMPLATE", "template"}, {"STATE", "state"},
-                {"AGE", "age_ms"}, {"EXPIRES", "expires_in_ms"}, {"LABELS", "labels"}});
+               {{"ID", "id"},
+                {"NAME", "name"},
+                {"TEMPLATE", "template"},
+                {"STATE", "state"},
+                {"AGE", "age_ms"},
+                {"EXPIRES", "expires_in_ms"},
+                {"LABELS", "labels"}});
 }
 
 int inspectCommand(const Options& options) {
   Session session;
-  return print(options, toJson(session.wait(session.client.find(options.subject).inspectRequest().send()).getInfo()));
+  return print(
+      options,
+      toJson(session.wait(session.client.find(options.subject).inspectRequest().send()).getInfo()));
 }
 
 int templatesCommand(const Options& options) {
   Session session;
-  return print(options, toJsonArray(session.wait(session.pool.templatesRequest().send()).getTemplates()),
-               {{"NAME", "name"}, {"STATE", "state"}, {"CPUS", "cpus"}, {"MEMORY", "memory_bytes"},
-                {"SHARED", "resident_bytes"}, {"SPARES", "spares"}, {"IMAGE", "image"}});
+  return print(options,
+               toJsonArray(session.wait(session.pool.templatesRequest().send()).getTemplates()),
+               {{"NAME", "name"},
+                {"STATE", "state"},
+                {"CPUS", "cpus"},
+                {"MEMORY", "memory_bytes"},
+                {"SHARED", "resident_bytes"},
+                {"SPARES", "spares"},
+                {"IMAGE", "image"}});
 }
 
 int statsCommand(const Options& options) {

@@ -31,7 +31,9 @@ uint64_t timeLimit(const std::string& written) {
   fail(code::BAD_REQUEST, "a limit of no time would end it at once; for no limit, write `none`");
 }
 
-uint64_t nonZeroSize(const std::string& written) { return std::max<uint64_t>(parseSize(written), 1); }
+uint64_t nonZeroSize(const std::string& written) {
+  return std::max<uint64_t>(parseSize(written), 1);
+}
 
 template <typename Target>
 CLI::Option* addQuantity(CLI::App& command, const char* flag, Target& target,
@@ -91,7 +93,8 @@ void Grammar::addForkOptions(CLI::App& command) {
   command.add_option("--name", options.name, "A name to use in place of its id")->type_name("NAME");
   addRepeated(command, "-l,--label", options.labels, "K=V", "Label it");
   addQuantity(command, "--ttl", options.ttlMs, timeLimit, "Release it after this long, or `none`");
-  addQuantity(command, "--wait", options.waitMs, milliseconds, "Queue this long on a full host (1m)");
+  addQuantity(command, "--wait", options.waitMs, milliseconds,
+              "Queue this long on a full host (1m)");
 }
 
 void Grammar::addExecOptions(CLI::App& command) {
@@ -105,14 +108,16 @@ void Grammar::addExecOptions(CLI::App& command) {
 }
 
 void Grammar::addForkCommands() {
-  add("run", "Fork a template, run a command in it, and release it", runCommand, [this](auto& command) {
-    addForkOptions(command);
-    addExecOptions(command);
-  });
-  add("fork", "Fork a template and print the id; it lasts an hour unless told otherwise", forkCommand,
-      [this](CLI::App& command) {
+  add("run", "Fork a template, run a command in it, and release it", runCommand,
+      [this](auto& command) {
         addForkOptions(command);
-        command.add_option("-n,--count", options.count, "Make this many, or none")->check(CLI::Range(1, 10'000));
+        addExecOptions(command);
+      });
+  add("fork", "Fork a template and print the id; it lasts an hour unless told otherwise",
+      forkCommand, [this](CLI::App& command) {
+        addForkOptions(command);
+        command.add_option("-n,--count", options.count, "Make this many, or none")
+            ->check(CLI::Range(1, 10'000));
       });
   add("exec", "Run a command in a fork", execCommand, [this](auto& command) {
     addSubject(command, "FORK");
@@ -139,27 +144,37 @@ void Grammar::addTemplateCommands() {
   add("templates", "List templates", templatesCommand, [this](auto& command) { addJson(command); });
   add("build", "Build a template, or build it again", buildCommand, [this](CLI::App& command) {
     addSubject(command, "NAME");
-    command.add_option("--image", options.image, "rootfs:DIR, rootfs:TAR or builtin:base")->type_name("REF");
+    command.add_option("--image", options.image, "rootfs:DIR, rootfs:TAR or builtin:base")
+        ->type_name("REF");
     command.add_option("--cpus", options.cpus, "Its guests' CPUs (1)")->check(CLI::PositiveNumber);
     addQuantity(command, "-m,--memory", options.memoryBytes, nonZeroSize, "Their memory (512MiB)");
-    addQuantity(command, "--disk", options.diskBytes, nonZeroSize, "How much each may write (8GiB)");
+    addQuantity(command, "--disk", options.diskBytes, nonZeroSize,
+                "How much each may write (8GiB)");
   });
-  add("warm", "Load a template, and keep spares of it parked", warmCommand, [this](CLI::App& command) {
-    addSubject(command, "TEMPLATE");
-    command.add_option("--spares", options.spares, "Keep this many (2)");
-    command.add_option("--max-spares", options.maxSpares, "Keep up to this many while demand lasts");
-  });
+  add("warm", "Load a template, and keep spares of it parked", warmCommand,
+      [this](CLI::App& command) {
+        addSubject(command, "TEMPLATE");
+        command.add_option("--spares", options.spares, "Keep this many (2)");
+        command.add_option("--max-spares", options.maxSpares,
+                           "Keep up to this many while demand lasts");
+      });
 }
 
 void Grammar::addDaemonCommands() {
-  add("stats", "Show the daemon's counters", statsCommand, [this](auto& command) { addJson(command); });
-  add("serve", "Run the daemon in the foreground",
+  add("stats", "Show the daemon's counters", statsCommand,
+      [this](auto& command) { addJson(command); });
+  add(
+      "serve", "Run the daemon in the foreground",
       [](const Options&) -> int { become("fcvm-pool-daemon", {}); }, [](auto&) {});
   add("stop", "End the daemon and all of its forks", stopCommand, [](auto&) {});
-  add("doctor", "Check this host",
-      [](const Options& given) -> int { become("fcvm-pool-daemon", {"doctor", given.fix ? "--fix" : ""}); },
+  add(
+      "doctor", "Check this host",
+      [](const Options& given) -> int {
+        become("fcvm-pool-daemon", {"doctor", given.fix ? "--fix" : ""});
+      },
       [this](CLI::App& command) {
-        command.add_flag("--fix", options.fix, "Grant access to KVM, userfaultfd and user namespaces, with sudo");
+        command.add_flag("--fix", options.fix,
+                         "Grant access to KVM, userfaultfd and user namespaces, with sudo");
       });
   app.add_subcommand("bench", "Time forks against the usual ways of restoring a VM");
 }
@@ -183,14 +198,16 @@ int Grammar::run(int argc, char** argv) {
   auto dashes = takesCommand ? std::ranges::find(words, "--") : words.end();
   if (dashes != words.end()) options.argv.assign(dashes + 1, words.end());
   try {
-    bool known = verb.empty() || verb.starts_with('-') ||
-                 !app.get_subcommands([&](CLI::App* command) { return command->check_name(verb); }).empty();
+    bool known =
+        verb.empty() || verb.starts_with('-') ||
+        !app.get_subcommands([&](CLI::App* command) { return command->check_name(verb); }).empty();
     if (!known) throw CLI::ValidationError(text("there is no command \"", printable(verb), '"'));
     app.parse(Words(std::make_reverse_iterator(dashes), words.rend()));
     if (takesCommand && options.argv.empty()) throw CLI::ExtrasError({});
   } catch (const CLI::ExtrasError& problem) {
     if (takesCommand && options.argv.empty()) {
-      app.exit(CLI::ValidationError(text("give a command after `--`: fcvm-pool ", verb, " ... -- uname -a")));
+      app.exit(CLI::ValidationError(
+          text("give a command after `--`: fcvm-pool ", verb, " ... -- uname -a")));
     } else {
       app.exit(problem);
     }
@@ -205,6 +222,6 @@ int Grammar::run(int argc, char** argv) {
 }  // namespace fcvm::cli
 
 int main(int argc, char** argv) {
-  return fcvm::reportingErrors([](int count, char** words) { return fcvm::cli::Grammar().run(count, words); },
-                               argc, argv);
+  return fcvm::reportingErrors(
+      [](int count, char** words) { return fcvm::cli::Grammar().run(count, words); }, argc, argv);
 }

@@ -6,7 +6,9 @@
 
 namespace fcvm::cli {
 
-inline void complain(const std::string& line) { std::fprintf(stderr, "fcvm-pool: %s\n", line.c_str()); }
+inline void complain(const std::string& line) {
+  std::fprintf(stderr, "fcvm-pool: %s\n", line.c_str());
+}
 
 // An event loop and a connection to the daemon.
 struct Session {

@@ -31,7 +31,8 @@ void Agent::run() {
   std::vector<pollfd> entries;
   for (;;) {
     entries.clear();
-    entries.push_back({transport.fd(), static_cast<short>(outgoing.empty() ? POLLIN : POLLIN | POLLOUT), 0});
+    entries.push_back(
+        {transport.fd(), static_cast<short>(outgoing.empty() ? POLLIN : POLLIN | POLLOUT), 0});
     if (!quiet) {
       entries.push_back({signals.get(), POLLIN, 0});
       for (const Command& command : commands) {

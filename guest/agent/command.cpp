@@ -139,7 +139,8 @@ bool Command::wantsOutput(const Output& output, bool linkHasRoom) const {
 void Command::readOutput(Output& output) {
   static std::array<char, link::MAX_STREAM_FRAME_BYTES> buffer;
   if (!wantsOutput(output, true)) return;
-  size_t limit = watched ? std::min<size_t>(buffer.size(), credit - link::FRAME_COST) : buffer.size();
+  size_t limit =
+      watched ? std::min<size_t>(buffer.size(), credit - link::FRAME_COST) : buffer.size();
   ssize_t count = read(output.pipe, buffer.data(), limit);
   if (count <= 0) {
     output.pipe = nullptr;

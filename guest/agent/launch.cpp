@@ -158,7 +158,8 @@ std::variant<pid_t, StartError> launch(link::Spawn::Reader spawn, const std::str
   env.setDefault("HOME=", account ? account->home : "/root");
   env.setDefault("HOSTNAME=", hostname);
   auto workdir = spawn.getWorkdir().asChars();
-  Plan plan{stdio, spawn.getHasStdin(), account, {workdir.begin(), workdir.size()}, argv.pointers(), env.pointers()};
+  Plan plan{stdio,           spawn.getHasStdin(), account, {workdir.begin(), workdir.size()},
+            argv.pointers(), env.pointers()};
 
   // Room for execvp to copy the longest argument list, as it does for a script with no "#!".
   alignas(16) static std::array<char, 4 << 20> stack;
@@ -166,7 +167,8 @@ std::variant<pid_t, StartError> launch(link::Spawn::Reader spawn, const std::str
   pid_t pid = clone(runChild, stack.end(), CLONE_VM | CLONE_VFORK | SIGCHLD, &plan);
   environ = ownEnvironment;
 
-  std::string reason = pid < 0 || plan.cause != 0 ? std::strerror(pid < 0 ? errno : plan.cause) : "";
+  std::string reason =
+      pid < 0 || plan.cause != 0 ? std::strerror(pid < 0 ? errno : plan.cause) : "";
   if (pid < 0) return StartError{NOT_RUNNABLE, "cannot start a process: " + reason};
   switch (plan.failedStep) {
     case Plan::SET_USER:

@@ -20,7 +20,8 @@ constexpr uint64_t MAX_OUTPUT_AFTER_KILL = 4 * MIB;
 
 void describeCommand(rpc::Command::Reader command, bool hasStdin, link::Spawn::Builder spawn) {
   auto checked = [](capnp::Text::Reader string) {
-    if (string.findFirst('\0') != nullptr) fail(code::BAD_REQUEST, "a command cannot hold a NUL byte");
+    if (string.findFirst('\0') != nullptr)
+      fail(code::BAD_REQUEST, "a command cannot hold a NUL byte");
     return string.asBytes();
   };
   auto copy = [&](capnp::List<capnp::Text>::Reader from, capnp::List<capnp::Data>::Builder to) {
@@ -60,7 +61,8 @@ class Job : public kj::Refcounted {
     if (killedForTime && exit.signal == SIGKILL) {
       out.setStatus(TIMED_OUT_STATUS);
       out.setTimedOut(true);
-      out.setMessage(text("the command was killed after its time limit of ", formatDuration(limit)));
+      out.setMessage(
+          text("the command was killed after its time limit of ", formatDuration(limit)));
     } else if (exit.outOfMemory) {
       out.setOutOfMemory(true);
       out.setMessage("the guest ran out of memory, and its kernel killed the command");
@@ -158,7 +160,8 @@ void serveExec(GuestLink& guest, kj::Timer& timer, ExecContext context) {
 
   auto forward = [output](link::FrameKind stream, Bytes bytes) mutable -> kj::Promise<void> {
     KJ_IF_MAYBE (sink, output) {
-      auto write = sink->writeRequest(capnp::MessageSize{bytes.size() / sizeof(capnp::word) + 8, 0});
+      auto write =
+          sink->writeRequest(capnp::MessageSize{bytes.size() / sizeof(capnp::word) + 8, 0});
       write.setStream(stream == link::FrameKind::STDOUT ? rpc::Output::Stream::STDOUT
                                                         : rpc::Output::Stream::STDERR);
       write.setBytes(bytes);
@@ -166,7 +169,8 @@ void serveExec(GuestLink& guest, kj::Timer& timer, ExecContext context) {
     }
     return kj::READY_NOW;
   };
-  auto job = kj::refcounted<Job>(guest, timer, request.getCommand(), request.getHasStdin(), kj::mv(forward));
+  auto job = kj::refcounted<Job>(guest, timer, request.getCommand(), request.getHasStdin(),
+                                 kj::mv(forward));
   if (request.getHasStdin()) context.getResults().setStdin(kj::heap<InputServer>(kj::addRef(*job)));
   context.getResults().setProcess(kj::heap<ProcessServer>(kj::mv(job), kj::mv(output)));
 }
@@ -186,17 +190,20 @@ kj::Promise<void> serveRun(GuestLink& guest, kj::Timer& timer, RunContext contex
   };
 
   Bytes input = context.getParams().getStdin();
-  auto job = kj::refcounted<Job>(guest, timer, context.getParams().getCommand(), input.size() > 0, capture);
+  auto job = kj::refcounted<Job>(guest, timer, context.getParams().getCommand(), input.size() > 0,
+                                 capture);
   kj::Promise<void> fed = kj::READY_NOW;
-  if (input.size() > 0) fed = job->guestCommand().write(input).then([&job = *job] { job.guestCommand().closeStdin(); });
+  if (input.size() > 0)
+    fed = job->guestCommand().write(input).then([&job = *job] { job.guestCommand().closeStdin(); });
 
-  auto finished = fed.then([&job = *job] { return job.whenEnded(); })
-                      .then([context, &job = *job, &both = *captured](const CommandExit& exit) mutable {
-                        auto results = context.getResults();
-                        job.report(exit, results.initExit());
-                        results.setStdout(asBytes(both.out));
-                        results.setStderr(asBytes(both.err));
-                      });
+  auto finished =
+      fed.then([&job = *job] { return job.whenEnded(); })
+          .then([context, &job = *job, &both = *captured](const CommandExit& exit) mutable {
+            auto results = context.getResults();
+            job.report(exit, results.initExit());
+            results.setStdout(asBytes(both.out));
+            results.setStderr(asBytes(both.err));
+          });
   return finished.attach(kj::mv(job)).attach(kj::mv(captured));
 }
 

@@ -117,7 +117,8 @@ int supervise(int /*argc*/, char** /*argv*/) {
   kj::AsyncIoContext io = kj::setupAsyncIo();
   auto owned = kj::heap<SupervisorServer>(io, assignment.getRoot<Assignment>());
   SupervisorServer& server = *owned;
-  RpcConnection daemon(asyncSocket(io, Fd(Assignment::SOCKET_FD)), Supervisor::Client(kj::mv(owned)));
+  RpcConnection daemon(asyncSocket(io, Fd(Assignment::SOCKET_FD)),
+                       Supervisor::Client(kj::mv(owned)));
   // The kernel frees everything faster than destructors could, and kills the VMM if it is left.
   auto exiting = daemon.whenDisconnected().then([] { _exit(0); }).eagerlyEvaluate(nullptr);
   server.startVm();

@@ -15,7 +15,8 @@ namespace {
 Path requireProgram(const char* name, const char* package) {
   std::optional<Path> program = findProgram(name);
   if (!program) {
-    fail(code::BUILD_FAILED, name, " is missing; install it with `sudo apt-get install ", package, '`');
+    fail(code::BUILD_FAILED, name, " is missing; install it with `sudo apt-get install ", package,
+         '`');
   }
   return *program;
 }
@@ -28,7 +29,8 @@ void writeBase(TarStream& tar) {
   tar.addFolder("root", 0700);
   tar.addFolder("tmp", 01777);
   tar.addFolder("var/tmp", 01777);
-  tar.addFile("etc/passwd", 0644, "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n");
+  tar.addFile("etc/passwd", 0644,
+              "root:x:0:0:root:/root:/bin/sh\nnobody:x:65534:65534::/:/bin/false\n");
   tar.addFile("etc/group", 0644, "root:x:0:\ntty:x:5:\nnogroup:x:65534:\n");
 
   Path busybox = installedFile("busybox");

@@ -78,9 +78,9 @@ void TarStream::copyEntry(archive* reader, archive_entry* entry, const Path& sou
 
 void TarStream::addTree(const Path& folder) {
   Archive reader(archive_read_disk_new(), archive_read_free);
-  archive_read_disk_set_behavior(
-      reader.get(), ARCHIVE_READDISK_NO_TRAVERSE_MOUNTS | ARCHIVE_READDISK_NO_ACL |
-                        ARCHIVE_READDISK_NO_FFLAGS | ARCHIVE_READDISK_NO_SPARSE);
+  archive_read_disk_set_behavior(reader.get(),
+                                 ARCHIVE_READDISK_NO_TRAVERSE_MOUNTS | ARCHIVE_READDISK_NO_ACL |
+                                     ARCHIVE_READDISK_NO_FFLAGS | ARCHIVE_READDISK_NO_SPARSE);
   Path top = std::filesystem::canonical(folder);
   checkRead(reader.get(), archive_read_disk_open(reader.get(), top.c_str()), top);
   archive_entry_linkresolver* hardLinks = archive_entry_linkresolver_new();
@@ -88,7 +88,8 @@ void TarStream::addTree(const Path& folder) {
   archive_entry_linkresolver_set_strategy(hardLinks, ARCHIVE_FORMAT_TAR_PAX_INTERCHANGE);
 
   archive_entry* entry = nullptr;
-  while (checkRead(reader.get(), archive_read_next_header(reader.get(), &entry), top) != ARCHIVE_EOF) {
+  while (checkRead(reader.get(), archive_read_next_header(reader.get(), &entry), top) !=
+         ARCHIVE_EOF) {
     archive_read_disk_descend(reader.get());
     Path path = archive_entry_pathname(entry);
     if (path == top) continue;
@@ -108,7 +109,8 @@ void TarStream::addArchive(const Path& file) {
   archive_read_support_format_tar(reader.get());
   checkRead(reader.get(), archive_read_open_fd(reader.get(), input, BLOCK_BYTES), file);
   archive_entry* entry = nullptr;
-  while (checkRead(reader.get(), archive_read_next_header(reader.get(), &entry), file) != ARCHIVE_EOF) {
+  while (checkRead(reader.get(), archive_read_next_header(reader.get(), &entry), file) !=
+         ARCHIVE_EOF) {
     copyEntry(reader.get(), entry, file);
   }
 }

@@ -21,17 +21,20 @@ constexpr const char* VSOCK_SOCKET = "vsock.sock";
 }  // namespace
 
 Firecracker::Firecracker(kj::AsyncIoContext& io, VmmSpec spec) : Vmm(io, kj::mv(spec)) {
-  launchProcess({"--api-sock", API_SOCKET, "--level", "Error"}, {.hold = true, .needsFolder = true});
+  launchProcess({"--api-sock", API_SOCKET, "--level", "Error"},
+                {.hold = true, .needsFolder = true});
 }
 
 kj::Promise<kj::Own<kj::AsyncIoStream>> Firecracker::connect(const char* name) {
-  if (auto socket = tryConnectUnix(process().inFolder(name))) return asyncSocket(io, kj::mv(*socket));
+  if (auto socket = tryConnectUnix(process().inFolder(name)))
+    return asyncSocket(io, kj::mv(*socket));
   return afterDelay(io, 1 * kj::MILLISECONDS).then([this, name] { return connect(name); });
 }
 
 kj::Promise<void> Firecracker::request(const char* method, const std::string& path,
                                        const std::string& json) {
-  auto message = kj::str(method, ' ', path, " HTTP/1.1\r\nContent-Length: ", json.size(), "\r\n\r\n", json);
+  auto message =
+      kj::str(method, ' ', path, " HTTP/1.1\r\nContent-Length: ", json.size(), "\r\n\r\n", json);
   auto written = api->write(message.begin(), message.size());
   return written.attach(kj::mv(message))
       .then([this] { return readBody(0); })
@@ -96,7 +99,8 @@ void Firecracker::load(kj::FunctionParam<void()>& whenMapped) {
     using Observer = kj::UnixEventPort::FdObserver;
     int listener = process().handles().holdListener;
     Observer observer(io.unixEventPort, listener, Observer::OBSERVE_READ);
-    await(observer.whenBecomesReadable().exclusiveJoin(loaded.addBranch()), "Firecracker to map memory");
+    await(observer.whenBecomesReadable().exclusiveJoin(loaded.addBranch()),
+          "Firecracker to map memory");
     seccomp_notif held{};
     KJ_SYSCALL(ioctl(listener, SECCOMP_IOCTL_NOTIF_RECV, &held));
     whenMapped();
@@ -124,7 +128,9 @@ kj::Promise<kj::Own<kj::AsyncIoStream>> Firecracker::dialAgent() {
   });
 }
 
-kj::Own<kj::AsyncIoStream> Firecracker::connectGuest() { return await(dialAgent(), "the guest's agent"); }
+kj::Own<kj::AsyncIoStream> Firecracker::connectGuest() {
+  return await(dialAgent(), "the guest's agent");
+}
 
 void Firecracker::save() {
   call("PATCH", "/vm", R"({"state":"Paused"})");

@@ -63,7 +63,8 @@ std::set<Path> pathsNeededBy(const Path& program, VmmKind kind) {
       runProgram({program, "--version"}, {"LD_TRACE_LOADED_OBJECTS=1"}).output);
   while (libraries >> word) {
     if (!word.starts_with('/')) continue;
-    wanted.insert({Path(word).parent_path(), fs::canonical(word).parent_path(), "/etc/ld.so.cache"});
+    wanted.insert(
+        {Path(word).parent_path(), fs::canonical(word).parent_path(), "/etc/ld.so.cache"});
   }
   if (kind != VmmKind::FIRECRACKER) {
     std::istringstream firmware(runProgram({program, "-L", "help"}).output);
@@ -150,7 +151,8 @@ std::optional<std::string> firecrackerVersionObstacle(const std::string& version
   if (version.starts_with("1.16.")) return std::nullopt;
   // Earlier releases can reset a vsock connection made just after a restore, and later ones change
   // how memory is mapped and saved.
-  return text("Firecracker ", printable(version), " is not supported, only 1.16.x; ", GET_FIRECRACKER);
+  return text("Firecracker ", printable(version), " is not supported, only 1.16.x; ",
+              GET_FIRECRACKER);
 }
 
 std::optional<std::string> firecrackerObstacle() {
@@ -214,7 +216,8 @@ std::optional<std::string> platformMismatch(stored::Platform::Reader saved,
   }
   constexpr double TSC_TOLERANCE = 0.001;
   if (std::abs(1 - 1.0 * saved.getTscKhz() / host.getTscKhz()) > TSC_TOLERANCE) {
-    return differs("the CPU's clock", text(saved.getTscKhz(), " kHz"), text(host.getTscKhz(), " kHz"));
+    return differs("the CPU's clock", text(saved.getTscKhz(), " kHz"),
+                   text(host.getTscKhz(), " kHz"));
   }
   return std::nullopt;
 }

@@ -61,7 +61,8 @@ Fd makeKvmFolder() {
 void mapIds(pid_t pid, bool ownUid) {
   Path folder = text("/proc/", pid);
   auto map = [&](const char* file, unsigned ours) {
-    return tryWriteFile(folder / file, text(INNER_ID, ' ', ownUid ? FIRST_OWN_UID + pid : ours, " 1"));
+    return tryWriteFile(folder / file,
+                        text(INNER_ID, ' ', ownUid ? FIRST_OWN_UID + pid : ours, " 1"));
   };
   if (!(ownUid || tryWriteFile(folder / "setgroups", "deny")) || !map("uid_map", geteuid()) ||
       !map("gid_map", getegid())) {
@@ -118,7 +119,8 @@ ChildSetup::ChildSetup(const LaunchPlan& plan, int channel)
       fds.push_back(held.emplace_back(openFile(std::get<Path>(inherited))));
     }
   }
-  fds.push_back(plan.wantsUffd ? held.emplace_back(openFile("/dev/userfaultfd", O_RDWR)).get() : -1);
+  fds.push_back(plan.wantsUffd ? held.emplace_back(openFile("/dev/userfaultfd", O_RDWR)).get()
+                               : -1);
   if (!plan.host.getJailed()) return;
 
   for (auto path : plan.host.getJailPaths()) {
@@ -176,8 +178,9 @@ void ChildSetup::detachMounts() {
   for (Mount& mount : mounts) {
     if (mount.source.empty()) continue;
     const char* source = mount.source.c_str();
-    mount.tree = must(open_tree(AT_FDCWD, source, OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC | AT_RECURSIVE),
-                      "bind ", source);
+    mount.tree =
+        must(open_tree(AT_FDCWD, source, OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC | AT_RECURSIVE),
+             "bind ", source);
     must(mount_setattr(mount.tree, "", AT_EMPTY_PATH | AT_RECURSIVE, &readOnly, sizeof readOnly),
          "make a read-only mount of ", source);
   }
@@ -193,7 +196,8 @@ void ChildSetup::becomeJailUser() const {
 void ChildSetup::enterNewRoot() {
   constexpr unsigned long HARMLESS = MS_NOSUID | MS_NODEV | MS_NOEXEC;
   umask(0);  // The supervisor must be able to connect to sockets made here.
-  must(mount("tmpfs", "/tmp", "tmpfs", HARMLESS, "size=16k,nr_inodes=256,mode=755"), "mount a root");
+  must(mount("tmpfs", "/tmp", "tmpfs", HARMLESS, "size=16k,nr_inodes=256,mode=755"),
+       "mount a root");
   must(chdir("/tmp"), "enter the new root");
   for (const std::string& folder : folders) must(mkdir(folder.c_str(), 0755), "make a mount point");
   for (const Mount& mount : mounts) {
@@ -231,7 +235,8 @@ void ChildSetup::restrict() const {
     fcntl(holdListenerSlot(), F_SETFD, 0);
   }
   // A core dump would hold the guest's memory.
-  for (auto [resource, most] : {std::pair{RLIMIT_CORE, rlim_t{0}}, {RLIMIT_NOFILE, MAX_FILES},
+  for (auto [resource, most] : {std::pair{RLIMIT_CORE, rlim_t{0}},
+                                {RLIMIT_NOFILE, MAX_FILES},
                                 {RLIMIT_FSIZE, plan.maxFileBytes}}) {
     rlimit limit{most, most};
     setrlimit(resource, &limit);  // Fails only where the limit is already lower.
@@ -294,7 +299,8 @@ Launched launch(const LaunchPlan& plan) {
     setup.run();
   }
   if (pid < 0) {
-    fail(blame, "cannot start a process", jailed ? " in new namespaces: " : ": ", std::strerror(errno));
+    fail(blame, "cannot start a process", jailed ? " in new namespaces: " : ": ",
+         std::strerror(errno));
   }
   Launched launched{Child(pid, Fd(pidfd)), {}, {}};
   theirs = nullptr;

@@ -45,6 +45,7 @@ std::vector<std::string> Qemu::arguments() const {
   // With these, what xen-save-devices-state writes is a stream that migration can read.
   add("-global", "migration.send-configuration=off");
   add("-global", "migration.store-global-state=off");
+  add("-global", "migration.x-events=on");
   add("-global", "virtio-mmio.force-legacy=false");
 
   add("-chardev", "socket,id=monitor,fd=", static_cast<int>(CONTROL_SLOT));
@@ -54,14 +55,14 @@ std::vector<std::string> Qemu::arguments() const {
 
   for (int drive = 0; drive < guest::DRIVE_COUNT; ++drive) {
     const char* name = guest::DRIVE_NAMES.at(drive);
-    // Nothing that a fork writes outlasts it, so flushes have nothing to protect.
-    add("-blockdev", "driver=file,locking=off,cache.no-flush=on,node-name=", name,
+    // Nothing that a fork writes outlasts it, so flushes have nothing to protect. By default a
+    // restore would also evict the shared disks from the host's cache.
+    add("-blockdev", "driver=file,locking=off,drop-cache=off,cache.no-flush=on,node-name=", name,
         ",filename=", pathOfFd(FIRST_DRIVE_SLOT + drive),
         ",read-only=", guest::isWritable(drive) ? "off" : "on");
-    add("-device", "virtio-blk-device,werror=report,drive=", name, ",bus=virtio-mmio-bus.", drive);
+    add("-device", "virtio-blk-device,werror=report,drive=", name);
   }
-  add("-device", "virtio-serial-device,max_ports=2,bus=virtio-mmio-bus.",
-      static_cast<int>(guest::DRIVE_COUNT));
+  add("-device", "virtio-serial-device,max_ports=2");
   add("-chardev", "socket,id=link,fd=", static_cast<int>(GUEST_SLOT));
   add("-device", "virtserialport,chardev=link");
 
@@ -71,6 +72,7 @@ std::vector<std::string> Qemu::arguments() const {
     add("-append", kernelArguments(), " reboot=t");
   } else {
     add("-incoming", "defer");
+    all.emplace_back("-S");
   }
   return all;
 }
@@ -83,19 +85,18 @@ void Qemu::send(const char* command, const std::string& arguments) {
   ++unanswered;
 }
 
-kj::Promise<void> Qemu::whenSettled(const char* event) {
-  if (unanswered == 0 && event == nullptr) return kj::READY_NOW;
-  return replies.next().then([this, event](std::optional<std::string> line) {
+kj::Promise<void> Qemu::whenSettled(Awaited awaited) {
+  if (unanswered == 0 && awaited == REPLIES) return kj::READY_NOW;
+  return replies.next().then([this, awaited](std::optional<std::string> line) {
     if (!line) fail(code::DISCONNECTED, "QEMU closed its monitor");
     auto reply = nlohmann::json::parse(*line);
     if (reply.contains("error")) {
-      fail(code::VMM_FAILED, "QEMU refused a command: ", printable(reply["error"].value("desc", "")));
+      fail(code::VMM_FAILED,
+           "QEMU refused a command: ", printable(reply["error"].value("desc", "")));
     }
     if (reply.contains("return")) --unanswered;
-    // A migration's events are told apart by their status.
-    bool happened = event != nullptr && (reply.value("event", "") == event ||
-                                         reply.value("/data/status"_json_pointer, "") == event);
-    return whenSettled(happened ? nullptr : event);
+    bool migrated = reply.value("/data/status"_json_pointer, "") == "completed";
+    return whenSettled(migrated ? REPLIES : awaited);
   });
 }
 
@@ -107,7 +108,9 @@ void Qemu::start(kj::FunctionParam<void()> whenMapped) {
   if (spec.start == VmmSpec::BOOT) return;
   if (spec.start == VmmSpec::RESTORE_PAGED) whenMapped();
   send("migrate-incoming", text(R"({"uri":"fd:)", static_cast<int>(STATE_SLOT), R"("})"));
-  await(whenSettled("RESUME"), "QEMU to load the snapshot");
+  await(whenSettled(MIGRATION), "QEMU to load the snapshot");
+  send("cont");
+  await(whenSettled(), "QEMU to resume");
 }
 
 kj::Own<kj::AsyncIoStream> Qemu::connectGuest() { return asyncSocket(io, kj::mv(guest)); }
@@ -115,13 +118,13 @@ kj::Own<kj::AsyncIoStream> Qemu::connectGuest() { return asyncSocket(io, kj::mv(
 void Qemu::save() {
   send("stop");
   // Despite its name it needs no Xen: it is QEMU's one way to save devices without RAM.
-  send("xen-save-devices-state", text(R"({"live":false,"filename":")", pathOfFd(STATE_SLOT), R"("})"));
+  send("xen-save-devices-state",
+       text(R"({"live":false,"filename":")", pathOfFd(STATE_SLOT), R"("})"));
   await(whenSettled(), "QEMU to save its devices");
 }
 
 void Qemu::saveNative() {
   send("stop");
-  send("migrate-set-capabilities", R"({"capabilities":[{"capability":"events","state":true}]})");
   send("migrate-set-parameters", R"({"max-bandwidth":100000000000})");
   // An outgoing migration takes only a descriptor that was named through the monitor.
   await(whenSettled(), "QEMU to stop");
@@ -129,7 +132,7 @@ void Qemu::saveNative() {
   await(monitor->writeWithFds(asBytes(naming), nullptr, kj::arrayPtr(&spec.state, 1)), "QEMU");
   ++unanswered;
   send("migrate", R"({"uri":"fd:out"})");
-  await(whenSettled("completed"), "QEMU to save the guest");
+  await(whenSettled(MIGRATION), "QEMU to save the guest");
 }
 
 kj::Promise<void> Qemu::park() {

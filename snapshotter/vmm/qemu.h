@@ -23,8 +23,9 @@ class Qemu final : public Vmm {
 
   // `arguments` is a JSON object.
   void send(const char* command, const std::string& arguments = "{}");
-  // Reads the monitor until every command is answered and, if given, `event` has happened.
-  kj::Promise<void> whenSettled(const char* event = nullptr);
+  // Reads the monitor until every command is answered and, if asked, a migration has completed.
+  enum Awaited { REPLIES, MIGRATION };
+  kj::Promise<void> whenSettled(Awaited awaited = REPLIES);
 
   int monitorFd;
   kj::Own<kj::AsyncCapabilityStream> monitor;

@@ -76,13 +76,14 @@ std::string compileVmmFilter() {
   allowBasics(filter);
   filter.allow({"execve", "arch_prctl", "set_tid_address", "uname", "sysinfo", "getuid", "geteuid",
                 "getgid", "getegid", "getcwd", "getrlimit", "prlimit64", "getrusage", "seccomp",
-                "sched_getaffinity", "membarrier", "mincore", "msync"});
+                "sched_getaffinity", "get_mempolicy", "membarrier", "mincore", "msync"});
   // It is alone in its pid namespace. kill() would still reach its process group.
   filter.allow({"tgkill", "tkill", "rt_sigpending", "rt_sigtimedwait", "signalfd4"});
-  filter.allow({"open", "openat", "access", "faccessat", "faccessat2", "stat", "lstat", "fstat",
-                "newfstatat", "statx", "statfs", "fstatfs", "readlink", "readlinkat", "getdents64",
-                "lseek", "pwrite64", "preadv", "pwritev", "preadv2", "pwritev2", "fsync",
-                "fdatasync", "ftruncate", "fallocate"});
+  filter.allow({"open",     "openat",   "access",    "faccessat",  "faccessat2",
+                "stat",     "lstat",    "fstat",     "newfstatat", "statx",
+                "statfs",   "fstatfs",  "readlink",  "readlinkat", "getdents64",
+                "lseek",    "pwrite64", "preadv",    "pwritev",    "preadv2",
+                "pwritev2", "fsync",    "fdatasync", "ftruncate",  "fallocate"});
   filter.allow({"dup", "dup2", "dup3", "pipe", "pipe2", "eventfd2", "epoll_create1", "memfd_create",
                 "timerfd_create", "timerfd_settime", "timerfd_gettime"});
   filter.allow({"bind", "listen", "accept4", "connect", "getsockname", "getpeername", "getsockopt",
@@ -91,8 +92,9 @@ std::string compileVmmFilter() {
   // Not F_SETOWN, which is a way to send signals.
   filter.allowWith("fcntl", 1, {F_GETFD, F_SETFD, F_GETFL, F_SETFL, F_DUPFD, F_DUPFD_CLOEXEC});
   // Not PR_SET_PDEATHSIG, which is what ends it with its supervisor.
-  filter.allowWith("prctl", 0,
-                   {PR_SET_NAME, PR_GET_NAME, PR_SET_TIMERSLACK, PR_SET_NO_NEW_PRIVS, PR_SET_SECCOMP});
+  filter.allowWith(
+      "prctl", 0,
+      {PR_SET_NAME, PR_GET_NAME, PR_SET_TIMERSLACK, PR_SET_NO_NEW_PRIVS, PR_SET_SECCOMP});
   // Threads only. clone3 hides its flags from a filter, and libc then falls back to clone.
   filter.when(SCMP_ACT_ALLOW, "clone", 0, CLONE_THREAD | CLONE_NEWNS | CLONE_NEWNET, CLONE_THREAD);
   filter.allowIoctlFamily(KVMIO);

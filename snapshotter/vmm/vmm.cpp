@@ -42,15 +42,14 @@ void Vmm::launchProcess(std::vector<std::string> arguments, Extras extras) {
   Pipe noInput = makePipe();
 
   arguments.insert(arguments.begin(), spec.host.getProgram());
-  LaunchPlan plan{
-      .host = spec.host,
-      .argv = kj::mv(arguments),
-      .fds = {noInput.readEnd.get(), -1, -1, spec.memory, spec.state, kernel.get(), initramfs.get(),
-              extras.control, extras.guest},
-      .maxFileBytes = std::max(fileSize(scratch), 2 * spec.recipe.getMemoryBytes()),
-      .cgroup = spec.cgroup,
-      .wantsUffd = spec.start == VmmSpec::RESTORE_PAGED,
-      .wantsHold = spec.start == VmmSpec::RESTORE_PAGED && extras.hold};
+  LaunchPlan plan{.host = spec.host,
+                  .argv = kj::mv(arguments),
+                  .fds = {noInput.readEnd.get(), -1, -1, spec.memory, spec.state, kernel.get(),
+                          initramfs.get(), extras.control, extras.guest},
+                  .maxFileBytes = std::max(fileSize(scratch), 2 * spec.recipe.getMemoryBytes()),
+                  .cgroup = spec.cgroup,
+                  .wantsUffd = spec.start == VmmSpec::RESTORE_PAGED,
+                  .wantsHold = spec.start == VmmSpec::RESTORE_PAGED && extras.hold};
   for (int drive = 0; drive < guest::DRIVE_COUNT; ++drive) {
     if (drive < guest::SCRATCH) {
       plan.fds.emplace_back(spec.disks / guest::DRIVE_NAMES.at(drive));

@@ -56,7 +56,8 @@ class Vmm {
   // Waits for `step`, unless the VMM ends or the spec's patience runs out.
   template <typename T>
   T await(kj::Promise<T> step, const char* what) {
-    auto interrupted = whenInterrupted(what).then([]() -> kj::Promise<T> { return kj::NEVER_DONE; });
+    auto interrupted =
+        whenInterrupted(what).then([]() -> kj::Promise<T> { return kj::NEVER_DONE; });
     return step
         .catch_([](kj::Exception&& exception) -> kj::Promise<T> {
           // The VMM's own last words say more than a broken socket does.

@@ -53,7 +53,8 @@ void VmmProcess::examine(const std::string& line) {
   if (line.starts_with(PANIC)) {
     std::string reason = printable(line.substr(PANIC.size(), LAST_WORDS_BYTES));
     if (reason.find("memory") != std::string::npos) {
-      fail(code::GUEST_OUT_OF_MEMORY, "the guest ran out of memory and its kernel panicked: ", reason);
+      fail(code::GUEST_OUT_OF_MEMORY,
+           "the guest ran out of memory and its kernel panicked: ", reason);
     }
     bool agentDied = reason.find("kill init") != std::string::npos;
     fail(code::GUEST_PANICKED, "the guest's kernel panicked: ", reason, agentDied ? lastWords : "");
