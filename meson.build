@@ -44,6 +44,7 @@ subdir('guest')
 subdir('snapshotter')
 subdir('api')
 subdir('pool')
+subdir('bench')
 
 # The programs and the guest's files lie side by side, which is how they find each other.
 programs = [
@@ -51,6 +52,7 @@ programs = [
   executable('fcvm-pool-daemon', daemon_sources, dependencies: [pool, jemalloc]),
   executable('fcvm-pool-supervisor', supervisor_sources, dependencies: supervisor, link_args: quick_start),
   executable('fcvm-pool-builder', builder_sources, dependencies: image),
+  executable('fcvm-pool-bench', bench_sources, dependencies: [pool, client, cli11]),
 ]
 kernel = meson.project_source_root() / get_option('kernel')
 pack = find_program('guest/pack')
@@ -67,6 +69,7 @@ programs += [
   fs.copyfile(find_program('busybox').full_path()),
   fs.copyfile('packaging/fcvm-pool-fix-host'),
 ]
+alias_target('product', programs)
 
 gtest = dependency('gtest')
 gtest_main = dependency('gtest_main')

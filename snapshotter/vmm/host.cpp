@@ -86,7 +86,7 @@ std::optional<std::string> launchObstacle(Host::Reader host, bool paged) {
     Launched launched =
         launch({.host = host,
                 .argv = {host.getProgram(), "--version"},
-                .fds = {-1, pipe.writeEnd.get(), pipe.writeEnd.get()},
+                .fds = {pipe.readEnd.get(), pipe.writeEnd.get(), pipe.writeEnd.get()},
                 .wantsUffd = paged,
                 .wantsHold = paged && host.getPlatform().getVmm() == VmmKind::FIRECRACKER});
     pipe.writeEnd = nullptr;

@@ -123,13 +123,13 @@ void Qemu::save() {
   await(whenSettled(), "QEMU to save its devices");
 }
 
-void Qemu::saveNative() {
+void Qemu::saveNative(int file) {
   send("stop");
   send("migrate-set-parameters", R"({"max-bandwidth":100000000000})");
   // An outgoing migration takes only a descriptor that was named through the monitor.
   await(whenSettled(), "QEMU to stop");
   std::string naming = R"({"execute":"getfd","arguments":{"fdname":"out"}})";
-  await(monitor->writeWithFds(asBytes(naming), nullptr, kj::arrayPtr(&spec.state, 1)), "QEMU");
+  await(monitor->writeWithFds(asBytes(naming), nullptr, kj::arrayPtr(&file, 1)), "QEMU");
   ++unanswered;
   send("migrate", R"({"uri":"fd:out"})");
   await(whenSettled(MIGRATION), "QEMU to save the guest");

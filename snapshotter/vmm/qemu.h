@@ -14,8 +14,8 @@ class Qemu final : public Vmm {
   kj::Promise<void> park() override;
   void unpark() override;
 
-  // Like save(), but for RESTORE_NATIVE: `state` gets the RAM as well.
-  void saveNative();
+  // Writes the state, RAM included, that RESTORE_NATIVE loads.
+  void saveNative(int file);
 
  private:
   Qemu(kj::AsyncIoContext& io, VmmSpec spec, std::pair<Fd, Fd> control, std::pair<Fd, Fd> guest);

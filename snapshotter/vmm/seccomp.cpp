@@ -90,7 +90,9 @@ std::string compileVmmFilter() {
                 "setsockopt"});
   filter.allowWith("socket", 0, {AF_UNIX});
   // Not F_SETOWN, which is a way to send signals.
-  filter.allowWith("fcntl", 1, {F_GETFD, F_SETFD, F_GETFL, F_SETFL, F_DUPFD, F_DUPFD_CLOEXEC});
+  filter.allowWith(
+      "fcntl", 1,
+      {F_GETFD, F_SETFD, F_GETFL, F_SETFL, F_DUPFD, F_DUPFD_CLOEXEC, F_ADD_SEALS, F_GET_SEALS});
   // Not PR_SET_PDEATHSIG, which is what ends it with its supervisor.
   filter.allowWith(
       "prctl", 0,
