@@ -8,6 +8,7 @@
 #include "bench/cases.h"
 #include "common/units.h"
 #include "snapshotter/recipe.h"
+#include "snapshotter/vmm/x86.h"
 
 namespace fcvm::bench {
 namespace {
@@ -26,7 +27,9 @@ void describeSetting(Report& report, const Settings& settings, Host::Reader host
   auto platform = host.getPlatform();
   bool emulated = platform.getVmm() == VmmKind::QEMU_TCG;
   report.describe("vmm", text(nameOf(platform.getVmm()), ' ', platform.getVmmVersion()));
-  report.describe("accelerator", emulated ? "none (emulated)" : "KVM");
+  report.describe("accelerator", emulated             ? "none (emulated)"
+                                 : arch::isEmulated() ? "KVM, in an emulated host"
+                                                      : "KVM");
   report.describe("host", text(platform.getCpu(), ", ", std::thread::hardware_concurrency(),
                                " CPUs, Linux ", platform.getHostKernel()));
   report.describe("pool", text(host.getJailed() ? "jailed" : "not jailed", ", ",

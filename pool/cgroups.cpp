@@ -69,32 +69,30 @@ CgroupTree::CgroupTree(const Path& home) {
     mkdir((own / "daemon").c_str(), 0755);
     tryWriteFile(own / "daemon/cgroup.procs", "0");
   }
-  Path ours = own / text("fcvm-pool-", kj::hex(XXH3_64bits(home.c_str(), home.native().size())));
-  mkdir(ours.c_str(), 0755);
-  if (!tryWriteFile(own / "cgroup.subtree_control", ENABLE_CONTROLLERS) ||
-      !tryWriteFile(ours / "cgroup.subtree_control", ENABLE_CONTROLLERS)) {
-    KJ_LOG(WARNING, "forks get no cgroups", ours.native(), std::strerror(errno));
-    rmdir(ours.c_str());
+  if (!tryWriteFile(own / "cgroup.subtree_control", ENABLE_CONTROLLERS)) {
+    KJ_LOG(WARNING, "forks get no cgroups", own.native(), std::strerror(errno));
     return;
   }
-  folder = ours;
-  removeChildren();
+  // Forks are the daemon's siblings, with no level between, so that an idle one yields to it.
+  folder = own;
+  prefix = text("fcvm-pool-", kj::hex(XXH3_64bits(home.c_str(), home.native().size())), '-');
+  removeLeftovers();
 }
 
 CgroupTree::~CgroupTree() {
-  if (!isAvailable()) return;
-  removeChildren();
-  rmdir(folder.c_str());
+  if (isAvailable()) removeLeftovers();
 }
 
-void CgroupTree::removeChildren() const {
+void CgroupTree::removeLeftovers() const {
   std::error_code ignored;
-  for (const auto& entry : fs::directory_iterator(folder, ignored)) rmdir(entry.path().c_str());
+  for (const auto& entry : fs::directory_iterator(folder, ignored)) {
+    if (entry.path().filename().native().starts_with(prefix)) rmdir(entry.path().c_str());
+  }
 }
 
 Path CgroupTree::create(const std::string& id, stored::Recipe::Reader recipe) const {
   if (!isAvailable()) return {};
-  Path cgroup = folder / id;
+  Path cgroup = folder / (prefix + id);
   if (mkdir(cgroup.c_str(), 0755) < 0) failIo("create", cgroup.native());
   uint64_t memory = recipe.getMemoryBytes();
   // One CPU beyond the guest's is for its devices.

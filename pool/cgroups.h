@@ -13,7 +13,7 @@ uint64_t cgroupMemoryLimit();
 
 class CgroupTree {
  public:
-  // One for each home. Whatever an earlier daemon left in it is removed.
+  // One for each home. Whatever an earlier daemon left is removed.
   explicit CgroupTree(const Path& home);
   CgroupTree(const CgroupTree&) = delete;
   ~CgroupTree();
@@ -23,9 +23,10 @@ class CgroupTree {
   Path create(const std::string& id, stored::Recipe::Reader recipe) const;
 
  private:
-  void removeChildren() const;
+  void removeLeftovers() const;
 
   Path folder;
+  std::string prefix;
 };
 
 }  // namespace fcvm

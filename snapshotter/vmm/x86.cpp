@@ -55,6 +55,12 @@ bool hasHardwareVirtualization() {
   return (cpuid(1)[ECX] & VMX) != 0 || (cpuid(0x80000001)[ECX] & SVM) != 0;
 }
 
+bool isEmulated() {
+  std::array<unsigned, 4> out{};
+  __cpuid(0x40000000, out[EAX], out[EBX], out[ECX], out[EDX]);
+  return std::memcmp(&out[EBX], "TCGTCGTCGTCG", 12) == 0;
+}
+
 std::string cpuModel() {
   std::array<char, 49> brand{};
   for (size_t part = 0; part < 3; ++part) {

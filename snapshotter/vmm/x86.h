@@ -19,6 +19,8 @@ constexpr const char* KERNEL_ARGUMENTS = "console=ttyS0 no_timer_check i8042.noa
 
 // An open /dev/kvm is no proof: some hosts offer one on which stock kernels cannot run.
 bool hasHardwareVirtualization();
+// Whether this host is itself a guest of QEMU's emulator, as the lab is.
+bool isEmulated();
 std::string cpuModel();
 uint32_t measureTscKhz();
 
