@@ -75,7 +75,10 @@ class Scheduler::Waiter {
     return scheduler.timer.afterDelay(delay).then([this]() -> kj::Promise<void> {
       if (!grant.isWaiting()) return kj::READY_NOW;
       // Room that a spare or a released fork is vacating does not count as taken.
-      if (queue.front() == this && scheduler.isFreeingRoom()) return giveUpAfter(REFILL_DELAY);
+      if (scheduler.isFreeingRoom() &&
+          std::distance(queue.begin(), place) < scheduler.reclaimableSeats()) {
+        return giveUpAfter(REFILL_DELAY);
+      }
       refuse(scheduler.fullError("no room came free in time"));
       scheduler.scheduleRefill();
       return kj::READY_NOW;
@@ -246,6 +249,12 @@ void Scheduler::evictSpare() {
 
 bool Scheduler::isFreeingRoom() const {
   return std::ranges::count(seats, Seat::RETIRING, &Seat::state) > 0;
+}
+
+ptrdiff_t Scheduler::reclaimableSeats() const {
+  return std::ranges::count_if(seats, [](const Seat* seat) {
+    return seat->state == Seat::RETIRING || seat->purpose == Origin::AS_SPARE;
+  });
 }
 
 void Scheduler::noteMiss(Line& line) {

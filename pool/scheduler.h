@@ -101,6 +101,7 @@ class Scheduler : private kj::TaskSet::ErrorHandler {
   bool hasRoomFor(const Line& line) const;
   uint64_t reservedBytes() const;
   bool isFreeingRoom() const;
+  ptrdiff_t reclaimableSeats() const;
   kj::Exception fullError(const std::string& what) const;
   void evictSpare();
   void startPending();
