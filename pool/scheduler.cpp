@@ -283,16 +283,17 @@ void Scheduler::scheduleRefill() {
 void Scheduler::refill() {
   uint32_t underWay = 0;
   for (auto& [name, line] : lines) underWay += line.spares.size() - line.parked();
-  // One for each template in turn, so that none starves the rest.
-  for (bool added = !closed && waiters.empty(); std::exchange(added, false);) {
+  for (; !closed && waiters.empty() && underWay < capacity.parallelRefills; ++underWay) {
+    // The template with the fewest goes first, so that none starves the rest.
+    Line* poorest = nullptr;
     for (auto& [name, line] : lines) {
-      if (underWay < capacity.parallelRefills && line.spares.size() < line.target &&
-          timer.now() >= line.refillFrom && hasRoomFor(line)) {
-        addSpare(line);
-        ++underWay;
-        added = true;
+      if (line.spares.size() < line.target && timer.now() >= line.refillFrom && hasRoomFor(line) &&
+          (poorest == nullptr || line.spares.size() < poorest->spares.size())) {
+        poorest = &line;
       }
     }
+    if (poorest == nullptr) break;
+    addSpare(*poorest);
   }
   startPending();
   for (auto& [name, line] : lines) answerWarmers(line, underWay > 0);
