@@ -132,6 +132,7 @@ void Scheduler::offer(const std::string& name, kj::Own<Origin> origin, SpareRang
 }
 
 kj::Promise<void> Scheduler::keepSpares(const std::string& name, SpareRange range) {
+  if (closed) return stopping();
   Line& line = lines.at(name);
   line.range = range;
   line.target = range.min;
@@ -375,7 +376,10 @@ kj::Promise<void> Scheduler::retire(kj::Own<Seat> seat, const kj::Exception& cau
 kj::Promise<void> Scheduler::close() {
   closed = true;
   while (!waiters.empty()) waiters.front()->refuse(stopping());
-  for (auto& [name, line] : lines) trimSpares(line, 0);
+  for (auto& [name, line] : lines) {
+    trimSpares(line, 0);
+    for (auto& warmer : std::exchange(line.awaitingSpares, {})) warmer->reject(stopping());
+  }
   if (seats.empty()) return kj::READY_NOW;
   auto empty = kj::newPromiseAndFulfiller<void>();
   emptied = kj::mv(empty.fulfiller);
