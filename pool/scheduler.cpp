@@ -364,6 +364,9 @@ kj::Promise<void> Scheduler::retire(kj::Own<Seat> seat, const kj::Exception& cau
   auto destroyed = seat->machine.get() != nullptr ? seat->machine->destroy(cause)
                                                   : kj::Promise<void>(kj::READY_NOW);
   auto gone = destroyed.attach(kj::mv(seat))
+                  .catch_([](kj::Exception&& failure) {
+                    KJ_LOG(WARNING, "a VM did not end cleanly", describe(failure).line());
+                  })
                   .then([this] {
                     serveWaiters();
                     if (seats.empty() && emptied.get() != nullptr) emptied->fulfill();
