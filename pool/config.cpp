@@ -123,6 +123,11 @@ Config parseConfig(std::string_view toml, const std::string& source) {
   auto string = [](const toml::node& node) {
     return valueOf<std::string>(node, "a value in quotes");
   };
+  auto size = [&](const toml::node& node) {
+    uint64_t bytes = parseSize(string(node));
+    if (bytes == 0) fail(code::BAD_REQUEST, "expected more than 0; leave it out for the default");
+    return bytes;
+  };
   auto seconds = [&](const toml::node& node) {
     auto count = std::chrono::ceil<std::chrono::seconds>(parseDuration(string(node))).count();
     if (count == 0) fail(code::BAD_REQUEST, "expected more than no time");
@@ -133,7 +138,7 @@ Config parseConfig(std::string_view toml, const std::string& source) {
              {"jail", [&](auto& node) { config.host.jail = flag(node); }},
              {"pager", [&](auto& node) { config.host.pager = flag(node); }},
              {"max_forks", [&](auto& node) { config.maxForks = countOf(node, 1); }},
-             {"memory", [&](auto& node) { config.memoryBytes = parseSize(string(node)); }},
+             {"memory", [&](auto& node) { config.memoryBytes = size(node); }},
              {"start_timeout", [&](auto& node) { config.startTimeoutSeconds = seconds(node); }},
              {"spares", [&](auto& node) { config.spares = sparesOf(node); }}});
   return config;
