@@ -201,10 +201,12 @@ kj::Own<Scheduler::Seat> Scheduler::makeSeat(Line& line, Origin::Purpose purpose
   seat.turn = kj::mv(turn.fulfiller);
   seat.ready = turn.promise
                    .then([&seat, origin = kj::addRef(*line.origin)]() mutable {
+                     if (seat.state == Seat::RETIRING) kj::throwFatalException(unwanted());
                      return origin->start(seat.purpose).attach(kj::addRef(*origin));
                    })
                    .then([&seat](kj::Own<Machine> machine) {
                      seat.machine = kj::mv(machine);
+                     if (seat.state == Seat::RETIRING) kj::throwFatalException(unwanted());
                      if (seat.purpose == Origin::FOR_CALLER) seat.machine->hurry();
                      return seat.machine->whenReady();
                    })
@@ -360,9 +362,14 @@ kj::Exception Scheduler::fullError(const std::string& what) const {
 kj::Promise<void> Scheduler::retire(kj::Own<Seat> seat, const kj::Exception& cause) {
   seat->state = Seat::RETIRING;
   seat->parking = nullptr;
-  seat->ready = nullptr;
-  auto destroyed = seat->machine.get() != nullptr ? seat->machine->destroy(cause)
-                                                  : kj::Promise<void>(kj::READY_NOW);
+  auto destroy = [&seat = *seat, cause]() -> kj::Promise<void> {
+    seat.ready = nullptr;
+    if (seat.machine.get() == nullptr) return kj::READY_NOW;
+    return seat.machine->destroy(cause);
+  };
+  // A VM that has just been made may still be on its way to the seat, and must be destroyed too.
+  auto destroyed =
+      seat->machine.get() != nullptr ? kj::evalNow(kj::mv(destroy)) : kj::evalLast(kj::mv(destroy));
   auto gone = destroyed.attach(kj::mv(seat))
                   .catch_([](kj::Exception&& failure) {
                     KJ_LOG(WARNING, "a VM did not end cleanly", describe(failure).line());
