@@ -75,7 +75,10 @@ class Scheduler::Waiter {
     return scheduler.timer.afterDelay(delay).then([this]() -> kj::Promise<void> {
       if (!grant.isWaiting()) return kj::READY_NOW;
       // Room that a spare or a released fork is vacating does not count as taken.
-      if (queue.front() == this && scheduler.isFreeingRoom()) return giveUpAfter(REFILL_DELAY);
+      if (scheduler.isFreeingRoom() &&
+          std::distance(queue.begin(), place) < scheduler.reclaimableSeats()) {
+        return giveUpAfter(REFILL_DELAY);
+      }
       refuse(scheduler.fullError("no room came free in time"));
       scheduler.scheduleRefill();
       return kj::READY_NOW;
@@ -129,6 +132,7 @@ void Scheduler::offer(const std::string& name, kj::Own<Origin> origin, SpareRang
 }
 
 kj::Promise<void> Scheduler::keepSpares(const std::string& name, SpareRange range) {
+  if (closed) return stopping();
   Line& line = lines.at(name);
   line.range = range;
   line.target = range.min;
@@ -197,10 +201,12 @@ kj::Own<Scheduler::Seat> Scheduler::makeSeat(Line& line, Origin::Purpose purpose
   seat.turn = kj::mv(turn.fulfiller);
   seat.ready = turn.promise
                    .then([&seat, origin = kj::addRef(*line.origin)]() mutable {
+                     if (seat.state == Seat::RETIRING) kj::throwFatalException(unwanted());
                      return origin->start(seat.purpose).attach(kj::addRef(*origin));
                    })
                    .then([&seat](kj::Own<Machine> machine) {
                      seat.machine = kj::mv(machine);
+                     if (seat.state == Seat::RETIRING) kj::throwFatalException(unwanted());
                      if (seat.purpose == Origin::FOR_CALLER) seat.machine->hurry();
                      return seat.machine->whenReady();
                    })
@@ -248,6 +254,12 @@ bool Scheduler::isFreeingRoom() const {
   return std::ranges::count(seats, Seat::RETIRING, &Seat::state) > 0;
 }
 
+ptrdiff_t Scheduler::reclaimableSeats() const {
+  return std::ranges::count_if(seats, [](const Seat* seat) {
+    return seat->state == Seat::RETIRING || seat->purpose == Origin::AS_SPARE;
+  });
+}
+
 void Scheduler::noteMiss(Line& line) {
   line.target = std::min(line.target + 1, line.range.max);
   line.shrinking = shrinkWhenQuiet(line).eagerlyEvaluate(nullptr);
@@ -274,16 +286,17 @@ void Scheduler::scheduleRefill() {
 void Scheduler::refill() {
   uint32_t underWay = 0;
   for (auto& [name, line] : lines) underWay += line.spares.size() - line.parked();
-  // One for each template in turn, so that none starves the rest.
-  for (bool added = !closed && waiters.empty(); std::exchange(added, false);) {
+  for (; !closed && waiters.empty() && underWay < capacity.parallelRefills; ++underWay) {
+    // The template with the fewest goes first, so that none starves the rest.
+    Line* poorest = nullptr;
     for (auto& [name, line] : lines) {
-      if (underWay < capacity.parallelRefills && line.spares.size() < line.target &&
-          timer.now() >= line.refillFrom && hasRoomFor(line)) {
-        addSpare(line);
-        ++underWay;
-        added = true;
+      if (line.spares.size() < line.target && timer.now() >= line.refillFrom && hasRoomFor(line) &&
+          (poorest == nullptr || line.spares.size() < poorest->spares.size())) {
+        poorest = &line;
       }
     }
+    if (poorest == nullptr) break;
+    addSpare(*poorest);
   }
   startPending();
   for (auto& [name, line] : lines) answerWarmers(line, underWay > 0);
@@ -349,10 +362,18 @@ kj::Exception Scheduler::fullError(const std::string& what) const {
 kj::Promise<void> Scheduler::retire(kj::Own<Seat> seat, const kj::Exception& cause) {
   seat->state = Seat::RETIRING;
   seat->parking = nullptr;
-  seat->ready = nullptr;
-  auto destroyed = seat->machine.get() != nullptr ? seat->machine->destroy(cause)
-                                                  : kj::Promise<void>(kj::READY_NOW);
+  auto destroy = [&seat = *seat, cause]() -> kj::Promise<void> {
+    seat.ready = nullptr;
+    if (seat.machine.get() == nullptr) return kj::READY_NOW;
+    return seat.machine->destroy(cause);
+  };
+  // A VM that has just been made may still be on its way to the seat, and must be destroyed too.
+  auto destroyed =
+      seat->machine.get() != nullptr ? kj::evalNow(kj::mv(destroy)) : kj::evalLast(kj::mv(destroy));
   auto gone = destroyed.attach(kj::mv(seat))
+                  .catch_([](kj::Exception&& failure) {
+                    KJ_LOG(WARNING, "a VM did not end cleanly", describe(failure).line());
+                  })
                   .then([this] {
                     serveWaiters();
                     if (seats.empty() && emptied.get() != nullptr) emptied->fulfill();
@@ -365,7 +386,10 @@ kj::Promise<void> Scheduler::retire(kj::Own<Seat> seat, const kj::Exception& cau
 kj::Promise<void> Scheduler::close() {
   closed = true;
   while (!waiters.empty()) waiters.front()->refuse(stopping());
-  for (auto& [name, line] : lines) trimSpares(line, 0);
+  for (auto& [name, line] : lines) {
+    trimSpares(line, 0);
+    for (auto& warmer : std::exchange(line.awaitingSpares, {})) warmer->reject(stopping());
+  }
   if (seats.empty()) return kj::READY_NOW;
   auto empty = kj::newPromiseAndFulfiller<void>();
   emptied = kj::mv(empty.fulfiller);
