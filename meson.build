@@ -57,11 +57,11 @@ programs = [
 kernel = meson.project_source_root() / get_option('kernel')
 pack = find_program('guest/pack')
 programs += [
-  custom_target(output: 'vmlinux', input: kernel / 'vmlinuz', build_by_default: true,
+  custom_target(output: 'vmlinux', build_by_default: true,
     command: [pack, 'elf', kernel, '@OUTPUT@']),
-  custom_target(output: 'modules.sqfs', input: kernel / 'vmlinuz', build_by_default: true,
+  custom_target(output: 'modules.sqfs', build_by_default: true,
     command: [pack, 'modules', kernel, '@OUTPUT@']),
-  custom_target(output: 'initramfs.cpio', input: [agent, kernel / 'vmlinuz'], build_by_default: true,
+  custom_target(output: 'initramfs.cpio', input: agent, build_by_default: true,
     command: [pack, 'initramfs', kernel, '@OUTPUT@', '@INPUT0@', boot_modules]),
 ]
 fs = import('fs')

@@ -62,6 +62,16 @@ uint64_t cgroupMemoryLimit() {
   return tightest;
 }
 
+void Cgroup::setIdle(bool idle) const {
+  if (!folder.empty()) tryWriteFile(folder / "cpu.idle", idle ? "1" : "0");
+}
+
+bool Cgroup::tryRemove() {
+  if (!folder.empty() && rmdir(folder.c_str()) < 0 && errno == EBUSY) return false;
+  folder.clear();
+  return true;
+}
+
 CgroupTree::CgroupTree(const Path& home) {
   if (cgroupObstacle()) return;
   Path own = *ownCgroup();
@@ -90,10 +100,11 @@ void CgroupTree::removeLeftovers() const {
   }
 }
 
-Path CgroupTree::create(const std::string& id, stored::Recipe::Reader recipe) const {
-  if (!isAvailable()) return {};
+Cgroup CgroupTree::create(const std::string& id, stored::Recipe::Reader recipe) const {
+  if (!isAvailable()) return Cgroup({});
   Path cgroup = folder / (prefix + id);
   if (mkdir(cgroup.c_str(), 0755) < 0) failIo("create", cgroup.native());
+  Cgroup owned(cgroup);
   uint64_t memory = recipe.getMemoryBytes();
   // One CPU beyond the guest's is for its devices.
   for (const auto& [file, limit] :
@@ -102,7 +113,7 @@ Path CgroupTree::create(const std::string& id, stored::Recipe::Reader recipe) co
         {"pids.max", text(recipe.getCpus() + VMM_THREADS)}}) {
     if (!tryWriteFile(cgroup / file, limit)) failIo("write", (cgroup / file).native());
   }
-  return cgroup;
+  return owned;
 }
 
 }  // namespace fcvm

@@ -1,6 +1,8 @@
 #pragma once
 // Per-fork limits, where the host delegates a part of cgroup v2 to the daemon.
 
+#include <utility>
+
 #include "common/files.h"
 #include "snapshotter/snapshot.capnp.h"
 
@@ -11,6 +13,22 @@ std::optional<std::string> cgroupObstacle();
 // The tightest memory limit on this process, or UINT64_MAX.
 uint64_t cgroupMemoryLimit();
 
+// One VMM's cgroup, or none if its path is empty. It is removed on destruction, if it can be.
+class Cgroup {
+ public:
+  explicit Cgroup(Path folder) : folder(kj::mv(folder)) {}
+  Cgroup(Cgroup&& other) noexcept : folder(std::exchange(other.folder, {})) {}
+  ~Cgroup() { tryRemove(); }
+
+  const Path& path() const { return folder; }
+  void setIdle(bool idle) const;
+  // False while a process is still in it.
+  bool tryRemove();
+
+ private:
+  Path folder;
+};
+
 class CgroupTree {
  public:
   // One for each home. Whatever an earlier daemon left is removed.
@@ -19,8 +37,7 @@ class CgroupTree {
   ~CgroupTree();
 
   bool isAvailable() const { return !folder.empty(); }
-  // The folder of a new cgroup for one VMM, or nothing if there are none.
-  Path create(const std::string& id, stored::Recipe::Reader recipe) const;
+  Cgroup create(const std::string& id, stored::Recipe::Reader recipe) const;
 
  private:
   void removeLeftovers() const;

@@ -57,7 +57,7 @@ Child SupervisedVm::spawnSupervisor(const Snapshot& snapshot, Memory memory, int
   job.setHost(site.host());
   job.setSnapshot(snapshot.folder().native());
   job.setScratch(site.home.scratch().native());
-  job.setCgroup(cgroup.native());
+  job.setCgroup(cgroup.path().native());
   job.setHostname(known.id);
   job.setPatienceSeconds(site.config.startTimeoutSeconds);
   job.setLazy(known.lazy);
@@ -90,7 +90,7 @@ void SupervisedVm::applyPriority() const {
   if (!everInBackground) return;
   setBackground(known.supervisorPid, background);
   if (known.vmmPid != 0) setBackground(known.vmmPid, background);
-  if (!cgroup.empty()) tryWriteFile(cgroup / "cpu.idle", background ? "1" : "0");
+  cgroup.setIdle(background);
 }
 
 void SupervisedVm::hurry() {
@@ -138,9 +138,7 @@ kj::Promise<void> SupervisedVm::destroy(const kj::Exception& cause) {
 
 kj::Promise<void> SupervisedVm::removeCgroup(int attemptsLeft) {
   // The VMM of a supervisor that was killed takes a moment to follow it.
-  if (cgroup.empty() || rmdir(cgroup.c_str()) == 0 || errno != EBUSY || attemptsLeft == 0) {
-    return kj::READY_NOW;
-  }
+  if (cgroup.tryRemove() || attemptsLeft == 0) return kj::READY_NOW;
   return site.timer.afterDelay(10 * kj::MILLISECONDS).then([this, attemptsLeft] {
     return removeCgroup(attemptsLeft - 1);
   });

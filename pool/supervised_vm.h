@@ -39,7 +39,7 @@ class SupervisedVm final : public Machine {
   MachineFacts known;
   bool background;
   bool everInBackground;
-  Path cgroup;
+  Cgroup cgroup;
   std::pair<Fd, Fd> sockets;
   Child process;
   kj::ForkedPromise<ChildExit> exited;
