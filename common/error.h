@@ -45,16 +45,25 @@ constexpr ErrorCode VMM_FAILED{"vmm_failed"};
 constexpr ErrorCode VMM_UNAVAILABLE{"vmm_unavailable"};
 }  // namespace code
 
-// Like kj::str, for the libraries that speak std.
+template <typename Part>
+decltype(auto) spelling(Part&& part) {
+  if constexpr (requires { part.native(); }) {
+    return part.native();
+  } else {
+    return kj::fwd<Part>(part);
+  }
+}
+
+// Like kj::str, for the libraries that speak std. It takes paths too.
 template <typename... Parts>
 std::string text(Parts&&... parts) {
-  kj::String joined = kj::str(kj::fwd<Parts>(parts)...);
+  kj::String joined = kj::str(spelling(kj::fwd<Parts>(parts))...);
   return {joined.cStr(), joined.size()};
 }
 
 template <typename... Parts>
 kj::Exception error(ErrorCode code, Parts&&... parts) {
-  return {code.type, "", 0, kj::str('[', code.name, "] ", kj::fwd<Parts>(parts)...)};
+  return {code.type, "", 0, kj::str('[', code.name, "] ", spelling(kj::fwd<Parts>(parts))...)};
 }
 
 template <typename... Parts>

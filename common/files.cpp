@@ -54,15 +54,16 @@ void resizeFile(int fd, uint64_t bytes) {
 std::string readAll(int fd, size_t enough) {
   std::string content;
   std::array<char, 16384> block;
-  for (;;) {
+  while (content.size() < enough) {
     ssize_t count = read(fd, block.data(), block.size());
-    if (count == 0 || content.size() >= enough) return content;
+    if (count == 0) break;
     if (count > 0) {
       content.append(block.data(), count);
     } else if (errno != EINTR) {
       failIoOn("read", fd);
     }
   }
+  return content;
 }
 
 std::optional<std::string> tryReadFile(const Path& path) {
@@ -157,6 +158,12 @@ void copySparse(int from, int to) {
 void fillRandom(kj::ArrayPtr<kj::byte> buffer) {
   KJ_REQUIRE(buffer.size() <= 256, "longer requests may come back short");
   KJ_SYSCALL(getrandom(buffer.begin(), buffer.size(), 0));
+}
+
+uint64_t randomNumber() {
+  uint64_t number = 0;
+  fillRandom(kj::arrayPtr(&number, 1).asBytes());
+  return number;
 }
 
 std::string randomHex(size_t digits) {

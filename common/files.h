@@ -55,6 +55,7 @@ void forEachExtent(int fd, kj::FunctionParam<void(uint64_t offset, uint64_t byte
 void copySparse(int from, int to);
 
 void fillRandom(kj::ArrayPtr<kj::byte> buffer);
+uint64_t randomNumber();
 std::string randomHex(size_t digits);
 
 }  // namespace fcvm

@@ -48,7 +48,10 @@ class RpcConnection {
   typename Interface::Client bootstrap() {
     return bootstrapAny().castAs<Interface>();
   }
-  kj::Promise<void> whenDisconnected() { return network.onDisconnect(); }
+  // A peer that is over the flow limit is not being read, so its end-of-file would go unseen.
+  kj::Promise<void> whenDisconnected() {
+    return network.onDisconnect().exclusiveJoin(stream->whenWriteDisconnected());
+  }
 
  private:
   capnp::Capability::Client bootstrapAny();

@@ -129,9 +129,11 @@ kj::Promise<void> Catalog::warm(const std::string& name, SpareRange range,
                                 ProgressHandler progress) {
   return prepare(name, kj::mv(progress)).then([this, name, range] {
     Entry& entry = entries[name];
+    auto parked = scheduler.keepSpares(name, range);
     entry.spares = range;
-    auto loaded = entry.warm->whenLoaded().attach(kj::addRef(*entry.warm));
-    return kj::joinPromises(kj::arr(kj::mv(loaded), scheduler.keepSpares(name, range)));
+    return parked.then([warm = kj::addRef(*entry.warm)]() mutable {
+      return warm->load().attach(kj::addRef(*warm));
+    });
   });
 }
 

@@ -51,7 +51,16 @@ class Origin : public kj::Refcounted {
   virtual uint64_t sharedBytes() const = 0;
   virtual uint64_t bytesPerFork() const = 0;
 
-  virtual kj::Promise<kj::Own<Machine>> start(Purpose purpose) = 0;
+  // Whether it holds its shared bytes, or is about to.
+  virtual bool isResident() const = 0;
+  // Makes it resident, and resolves when the load is complete.
+  virtual kj::Promise<void> load() = 0;
+  // Has no effect while a load is under way.
+  virtual void unload() = 0;
+
+  // Once resident: resolves when start() may be called, once.
+  virtual kj::Promise<void> whenStartable(Purpose purpose) = 0;
+  virtual kj::Own<Machine> start(Purpose purpose) = 0;
 };
 
 }  // namespace fcvm

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <utility>
+#include <vector>
 
 #include "common/error.h"
 #include "common/units.h"
@@ -20,18 +21,23 @@ kj::Exception unwanted() { return error(code::FORK_RELEASED, "the fork was relea
 
 // Room for one VM, from its admission until it is gone.
 struct Scheduler::Seat {
-  enum State { ADMITTED, STARTING, READY, PARKED, RETIRING };
+  enum State { LOADING, ADMITTED, STARTING, READY, PARKED, RETIRING };
 
-  Seat(std::list<Seat*>& all, uint64_t bytes, Origin::Purpose purpose)
-      : all(all), place(all.insert(all.end(), this)), bytes(bytes), purpose(purpose) {}
+  Seat(std::list<Seat*>& all, const Line& line, Origin::Purpose purpose)
+      : all(all),
+        place(all.insert(all.end(), this)),
+        line(line),
+        bytes(line.origin->bytesPerFork()),
+        purpose(purpose) {}
   Seat(const Seat&) = delete;
   ~Seat() noexcept(false) { all.erase(place); }
 
   std::list<Seat*>& all;
   std::list<Seat*>::iterator place;
+  const Line& line;
   uint64_t bytes;
   Origin::Purpose purpose;
-  State state = ADMITTED;
+  State state = LOADING;
   kj::Own<Machine> machine;
   kj::Own<kj::PromiseFulfiller<void>> turn;
   kj::ForkedPromise<void> ready = nullptr;
@@ -133,7 +139,12 @@ void Scheduler::offer(const std::string& name, kj::Own<Origin> origin, SpareRang
 
 kj::Promise<void> Scheduler::keepSpares(const std::string& name, SpareRange range) {
   if (closed) return stopping();
+  requireFit(name);
   Line& line = lines.at(name);
+  if (!line.origin->isResident() && !makeRoomFor(line))
+    return fullError("the template does not fit");
+  load(line);
+  line.lastUsed = timer.now();
   line.range = range;
   line.target = range.min;
   line.refillFrom = timer.now();
@@ -147,6 +158,7 @@ kj::Promise<void> Scheduler::keepSpares(const std::string& name, SpareRange rang
 kj::Promise<kj::Own<Scheduler::Hold>> Scheduler::acquire(const std::string& name,
                                                          kj::Duration patience) {
   if (closed) return stopping();
+  requireFit(name);
   return kj::newAdaptedPromise<kj::Own<Hold>, Waiter>(*this, lines.at(name), patience)
       .then([this](kj::Own<Hold> hold) {
         Seat& seat = *hold->seat;
@@ -164,7 +176,7 @@ void Scheduler::serveWaiters() {
   for (auto next = waiters.begin(); next != waiters.end();) {
     Waiter& waiter = **next++;
     kj::Own<Hold> hold = takeSpare(waiter.wanted());
-    if (hold.get() == nullptr && !blocked && hasRoomFor(waiter.wanted())) {
+    if (hold.get() == nullptr && !blocked && makeRoomFor(waiter.wanted())) {
       hold = kj::heap<Hold>(*this, makeSeat(waiter.wanted(), Origin::FOR_CALLER), false);
     }
     if (hold.get() == nullptr) {
@@ -172,6 +184,7 @@ void Scheduler::serveWaiters() {
       continue;
     }
     ++(hold->hit ? counted.hits : counted.misses);
+    waiter.wanted().lastUsed = timer.now();
     if (!hold->hit) noteMiss(waiter.wanted());
     waiter.serve(kj::mv(hold));
   }
@@ -195,19 +208,21 @@ kj::Own<Scheduler::Hold> Scheduler::takeSpare(Line& line) {
 }
 
 kj::Own<Scheduler::Seat> Scheduler::makeSeat(Line& line, Origin::Purpose purpose) {
-  auto owned = kj::heap<Seat>(seats, line.origin->bytesPerFork(), purpose);
+  auto owned = kj::heap<Seat>(seats, line, purpose);
   Seat& seat = *owned;
   auto turn = kj::newPromiseAndFulfiller<void>();
   seat.turn = kj::mv(turn.fulfiller);
-  seat.ready = turn.promise
+  load(line);
+  // A seat that waits for a load takes no turn from those that could start.
+  seat.ready = line.origin->whenStartable(purpose)
+                   .then([this, &seat, turn = kj::mv(turn.promise)]() mutable {
+                     if (seat.state == Seat::LOADING) seat.state = Seat::ADMITTED;
+                     startPending();
+                     return kj::mv(turn);
+                   })
                    .then([&seat, origin = kj::addRef(*line.origin)]() mutable {
                      if (seat.state == Seat::RETIRING) kj::throwFatalException(unwanted());
-                     return origin->start(seat.purpose).attach(kj::addRef(*origin));
-                   })
-                   .then([&seat](kj::Own<Machine> machine) {
-                     seat.machine = kj::mv(machine);
-                     if (seat.state == Seat::RETIRING) kj::throwFatalException(unwanted());
-                     if (seat.purpose == Origin::FOR_CALLER) seat.machine->hurry();
+                     seat.machine = origin->start(seat.purpose);
                      return seat.machine->whenReady();
                    })
                    .then([this, &seat] {
@@ -232,14 +247,51 @@ void Scheduler::startPending() {
 
 uint64_t Scheduler::reservedBytes() const {
   uint64_t bytes = 0;
-  for (const auto& [name, line] : lines) bytes += line.origin->sharedBytes();
+  for (const auto& [name, line] : lines)
+    bytes += line.origin->isResident() ? line.origin->sharedBytes() : 0;
   for (const Seat* seat : seats) bytes += seat->bytes;
   return bytes;
 }
 
+uint64_t Scheduler::bytesToLoad(const Line& line) {
+  return line.origin->isResident() ? 0 : line.origin->sharedBytes();
+}
+
+void Scheduler::load(Line& line) {
+  if (line.origin->isResident()) return;
+  // Whoever waits for the load hears of its failure. Once it is over, it can be undone for others.
+  tasks.add(line.origin->load()
+                .attach(kj::addRef(*line.origin))
+                .catch_([](kj::Exception&&) {})
+                .then([this] { scheduleRefill(); }));
+}
+
+bool Scheduler::makeRoomFor(const Line& wanted) {
+  if (hasRoomFor(wanted)) return true;
+  std::vector<Line*> idle;
+  for (auto& [name, line] : lines) {
+    auto isOurs = [&line = line](const Seat* seat) { return &seat->line == &line; };
+    if (&line != &wanted && std::ranges::none_of(seats, isOurs)) idle.push_back(&line);
+  }
+  std::ranges::sort(idle, [](const Line* a, const Line* b) { return a->lastUsed < b->lastUsed; });
+  for (Line* line : idle) {
+    if (seats.size() < capacity.machines && !hasRoomFor(wanted)) line->origin->unload();
+  }
+  return hasRoomFor(wanted);
+}
+
+void Scheduler::requireFit(const std::string& name) const {
+  const Origin& origin = *lines.at(name).origin;
+  uint64_t needed = origin.sharedBytes() + origin.bytesPerFork();
+  if (needed <= capacity.bytes) return;
+  fail(code::POOL_FULL, "one fork of \"", name, "\" needs ", formatSize(needed),
+       ", and the whole budget is ", formatSize(capacity.bytes),
+       "; build it smaller, or raise `memory` in config.toml");
+}
+
 bool Scheduler::hasRoomFor(const Line& line) const {
   return seats.size() < capacity.machines &&
-         reservedBytes() + line.origin->bytesPerFork() <= capacity.bytes;
+         reservedBytes() + bytesToLoad(line) + line.origin->bytesPerFork() <= capacity.bytes;
 }
 
 void Scheduler::evictSpare() {

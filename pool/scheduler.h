@@ -88,6 +88,7 @@ class Scheduler : private kj::TaskSet::ErrorHandler {
     std::list<kj::Own<kj::PromiseFulfiller<void>>> awaitingSpares;
     kj::Promise<void> shrinking = nullptr;
     kj::Duration backOff = 0 * kj::SECONDS;
+    kj::TimePoint lastUsed = kj::origin<kj::TimePoint>();
     kj::TimePoint refillFrom = kj::origin<kj::TimePoint>();
 
     uint32_t parked() const;
@@ -98,6 +99,11 @@ class Scheduler : private kj::TaskSet::ErrorHandler {
   void serveWaiters();
   kj::Own<Hold> takeSpare(Line& line);
   kj::Own<Seat> makeSeat(Line& line, Origin::Purpose purpose);
+  static uint64_t bytesToLoad(const Line& line);
+  void load(Line& line);
+  // Unloads snapshots that have no VMs, the longest unused first, until there is room.
+  bool makeRoomFor(const Line& wanted);
+  void requireFit(const std::string& name) const;
   bool hasRoomFor(const Line& line) const;
   uint64_t reservedBytes() const;
   bool isFreeingRoom() const;

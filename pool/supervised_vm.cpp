@@ -104,7 +104,10 @@ kj::Promise<void> SupervisedVm::rehearse(std::initializer_list<capnp::Text::Read
   request.getCommand().setArgv(kj::arrayPtr(argv.begin(), argv.size()));
   request.getCommand().setTimeoutMs(site.config.startTimeoutSeconds * uint64_t{1000});
   request.setOutput(kj::heap<DiscardedOutput>());
-  return request.send().getProcess().waitRequest().send().ignoreResult();
+  return request.send().getProcess().waitRequest().send().then([](auto reply) {
+    if (reply.getExit().getTimedOut())
+      fail(code::GUEST_UNRESPONSIVE, "a spare hung in its rehearsal");
+  });
 }
 
 kj::Promise<void> SupervisedVm::rehearseAndPark() {

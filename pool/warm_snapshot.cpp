@@ -3,6 +3,8 @@
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include <array>
+
 #include "common/error.h"
 #include "common/units.h"
 #include "common/worker.h"
@@ -37,11 +39,10 @@ WarmSnapshot::WarmSnapshot(Site& site, std::string templateName, std::string id,
       snapshotId(kj::mv(id)),
       snapshot(site.store.snapshotFolder(snapshotId)),
       paged(hasPager(site.host())),
+      jailed(site.host().getJailed()),
+      mayStartEarly(mayStartEarly),
       nonZeroBytes(dataBytes(manifest().getRoot())),
-      pageMap(PageMap::create(manifest().getRoot())),
-      // Pages are checked as they are read, but disks only by the load.
-      lazyForksLeft(mayStartEarly && paged && snapshot.disksLookUntouched() ? LAZY_FORKS : 0),
-      loading(load().fork()) {}
+      pageMap(PageMap::create(manifest().getRoot())) {}
 
 WarmSnapshot::~WarmSnapshot() noexcept(false) {
   loading = nullptr;
@@ -49,23 +50,34 @@ WarmSnapshot::~WarmSnapshot() noexcept(false) {
 }
 
 kj::Promise<void> WarmSnapshot::load() {
-  return inWorkerThread([this](const std::stop_token& stop) {
-           setpriority(PRIO_PROCESS, gettid(), 10);
-           // A pager lays the delta over each fork. Without one, it goes into the shared memory.
-           memory =
-               loadSealedMemory(snapshot.root(), paged ? std::nullopt : snapshot.delta(), stop);
-           snapshot.verifyDisks(stop);
-         })
-      .then([this] { loaded = true; },
-            [this](kj::Exception&& cause) {
-              memory = nullptr;
-              failure = blameTemplate(templateName, cause);
-              kj::throwFatalException(blameTemplate(templateName, cause));
-            });
+  if (state != COLD) return loading.addBranch();
+  state = LOADING;
+  // Pages are checked as they are read, but disks only by the load.
+  lazyForksLeft = mayStartEarly && paged && snapshot.disksLookUntouched() ? LAZY_FORKS : 0;
+  auto work = [this](const std::stop_token& stop) {
+    setpriority(PRIO_PROCESS, gettid(), 10);
+    // A pager lays the delta over each fork. Without one, it goes into the shared memory.
+    memory = loadSealedMemory(snapshot.root(), paged ? std::nullopt : snapshot.delta(), stop);
+    snapshot.verifyDisks(stop);
+  };
+  auto onFailure = [this](kj::Exception&& cause) {
+    state = FAILED;
+    memory = nullptr;
+    failure = blameTemplate(templateName, cause);
+    kj::throwFatalException(blameTemplate(templateName, cause));
+  };
+  loading = inWorkerThread(work).then([this] { state = LOADED; }, onFailure).fork();
+  return loading.addBranch();
+}
+
+void WarmSnapshot::unload() {
+  if (state != LOADED) return;
+  state = COLD;
+  memory = nullptr;
 }
 
 bool WarmSnapshot::suits(Host::Reader host) const {
-  return failure == nullptr && paged == hasPager(host) &&
+  return state != FAILED && paged == hasPager(host) && jailed == host.getJailed() &&
          !platformMismatch(manifest().getPlatform(), host.getPlatform());
 }
 
@@ -78,28 +90,25 @@ uint64_t WarmSnapshot::bytesPerFork() const {
   return FORK_OVERHEAD_BYTES + manifest().getRecipe().getMemoryBytes() / EXPECTED_DIRTY_DIVISOR;
 }
 
-kj::Promise<kj::Own<Machine>> WarmSnapshot::start(Purpose purpose) {
-  if (loaded) return startOn(memory, purpose);
-  if (purpose == FOR_CALLER && failure == nullptr && lazyForksLeft > 0) {
-    --lazyForksLeft;
-    return startOn(-1, purpose);
-  }
-  return whenLoaded().then([this, purpose] { return startOn(memory, purpose); });
+kj::Promise<void> WarmSnapshot::whenStartable(Purpose purpose) {
+  if (state != LOADING || purpose != FOR_CALLER || lazyForksLeft == 0) return load();
+  --lazyForksLeft;
+  return kj::READY_NOW;
 }
 
-kj::Own<Machine> WarmSnapshot::startOn(int sharedMemory, Purpose purpose) {
-  return kj::heap<SupervisedVm>(site, snapshot, SupervisedVm::Memory{sharedMemory, pageMap},
-                                purpose)
-      .attach(kj::addRef(*this));
+kj::Own<Machine> WarmSnapshot::start(Purpose purpose) {
+  KJ_IF_MAYBE (cause, failure) kj::throwFatalException(kj::cp(*cause));
+  SupervisedVm::Memory files{state == LOADED ? memory.get() : -1, pageMap};
+  return kj::heap<SupervisedVm>(site, snapshot, files, purpose).attach(kj::addRef(*this));
 }
 
 void WarmSnapshot::describeTo(rpc::TemplateInfo::Builder info) const {
-  using State = rpc::TemplateInfo::State;
-  info.setState(loaded ? State::WARM : State::LOADING);
+  using Shown = rpc::TemplateInfo::State;
+  constexpr std::array SHOWN = {Shown::COLD, Shown::LOADING, Shown::WARM, Shown::FAILED};
+  info.setState(SHOWN.at(state));
   info.setDataBytes(nonZeroBytes);
-  if (loaded) info.setResidentBytes(residentBytes(memory));
+  if (state == LOADED) info.setResidentBytes(residentBytes(memory));
   KJ_IF_MAYBE (cause, failure) {
-    info.setState(State::FAILED);
     info.setFailure(describe(*cause).line());
   }
 }

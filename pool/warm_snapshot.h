@@ -6,7 +6,7 @@
 
 namespace fcvm {
 
-// A snapshot in use. Its memory starts loading at once, and until that is complete a few callers
+// A snapshot in use. While its memory is loading, a few callers
 // get forks that page from its files; the rest wait, and then share.
 class WarmSnapshot final : public Origin {
  public:
@@ -15,34 +15,38 @@ class WarmSnapshot final : public Origin {
 
   uint64_t sharedBytes() const override;
   uint64_t bytesPerFork() const override;
-  kj::Promise<kj::Own<Machine>> start(Purpose purpose) override;
+  bool isResident() const override { return state == LOADING || state == LOADED; }
+  kj::Promise<void> load() override;
+  void unload() override;
+  kj::Promise<void> whenStartable(Purpose purpose) override;
+  kj::Own<Machine> start(Purpose purpose) override;
 
   stored::Manifest::Reader manifest() const { return snapshot.manifest(); }
   // Whether it can go on serving on `host`.
   bool suits(Host::Reader host) const;
-  bool hasFailed() const { return failure != nullptr; }
-  kj::Promise<void> whenLoaded() { return loading.addBranch(); }
+  bool hasFailed() const { return state == FAILED; }
   void describeTo(rpc::TemplateInfo::Builder info) const;
   // Its files go when the last fork of it does.
   void retire() { retired = true; }
 
  private:
-  kj::Promise<void> load();
-  kj::Own<Machine> startOn(int sharedMemory, Purpose purpose);
+  enum State { COLD, LOADING, LOADED, FAILED };
 
   Site& site;
   std::string templateName;
   std::string snapshotId;
   Snapshot snapshot;
   bool paged;
+  bool jailed;
+  bool mayStartEarly;
   uint64_t nonZeroBytes;
   Fd pageMap;
-  Fd memory;  // The loading thread's, until `loaded`.
-  bool loaded = false;
+  Fd memory;  // The loading thread's, while LOADING.
+  State state = COLD;
   bool retired = false;
-  unsigned lazyForksLeft;
+  unsigned lazyForksLeft = 0;
   kj::Maybe<kj::Exception> failure;
-  kj::ForkedPromise<void> loading;
+  kj::ForkedPromise<void> loading = nullptr;
 };
 
 // Adds the template's name, and the remedy, to an error about its snapshot.

@@ -165,9 +165,7 @@ kj::Promise<void> GuestLink::whenAnswered(link::ToHost::Which answer) {
 kj::Promise<void> GuestLink::greet(const std::string& hostname) {
   send(0, [&](link::ToGuest::Builder message) {
     auto hello = message.initHello();
-    uint64_t session = 0;
-    fillRandom(kj::arrayPtr(&session, 1).asBytes());
-    hello.setSession(session);
+    hello.setSession(randomNumber());
     fillRandom(hello.initEntropy(32));
     hello.setHostname(hostname);
     hello.setMachineId(randomHex(32));

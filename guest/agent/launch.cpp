@@ -3,6 +3,8 @@
 #include <grp.h>
 #include <pwd.h>
 #include <sched.h>
+#include <sys/resource.h>
+#include <sys/select.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -124,6 +126,8 @@ int runChild(void* argument) {
   sigset_t none{};
   sigprocmask(SIG_SETMASK, &none, nullptr);
   setsid();
+  const rlimit files{FD_SETSIZE, MAX_OPEN_FILES};  // Programs that use select() need this.
+  setrlimit(RLIMIT_NOFILE, &files);
   for (int target = 0; target < 3; ++target) dup2(plan.stdio[target], target);
 
   if (const auto& account = plan.account) {

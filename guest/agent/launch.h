@@ -10,6 +10,9 @@
 
 namespace fcvm::guest {
 
+// The agent's own limit, and the one to which a command may raise its own.
+constexpr unsigned long MAX_OPEN_FILES = 524288;
+
 struct StartError {
   uint8_t status;
   std::string message;

@@ -11,8 +11,7 @@
 int main() {
   try {
     umask(022);
-    // The limits that systemd gives a service.
-    const rlimit files{1024, 524288};
+    const rlimit files{fcvm::guest::MAX_OPEN_FILES, fcvm::guest::MAX_OPEN_FILES};
     KJ_SYSCALL(setrlimit(RLIMIT_NOFILE, &files));
     fcvm::guest::enterRoot();
     fcvm::guest::Agent().run();

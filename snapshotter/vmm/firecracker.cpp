@@ -1,6 +1,7 @@
 #include "snapshotter/vmm/firecracker.h"
 
 #include <linux/seccomp.h>
+#include <poll.h>
 #include <sys/ioctl.h>
 
 #include <csignal>
@@ -101,6 +102,10 @@ void Firecracker::load(kj::FunctionParam<void()>& whenMapped) {
     Observer observer(io.unixEventPort, listener, Observer::OBSERVE_READ);
     await(observer.whenBecomesReadable().exclusiveJoin(loaded.addBranch()),
           "Firecracker to map memory");
+    // A hang-up wakes the observer too, and receiving would then block for good.
+    pollfd state{listener, POLLIN, 0};
+    if (poll(&state, 1, 0) != 1 || (state.revents & POLLIN) == 0)
+      await(process().whenEnded(), "Firecracker");
     seccomp_notif held{};
     KJ_SYSCALL(ioctl(listener, SECCOMP_IOCTL_NOTIF_RECV, &held));
     whenMapped();

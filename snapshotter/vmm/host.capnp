@@ -20,4 +20,6 @@ struct Host {
   vmmFilter @6 :Data;
   holdFilter @7 :Data;
   supervisorFilter @8 :Data;
+
+  execKey @9 :UInt64;  # The secret without which `vmmFilter` refuses execve.
 }

@@ -185,7 +185,8 @@ kj::Own<Host::Reader> probeHost(const HostOptions& options) {
   if (options.jail) {
     host.setJailed(true);
     host.setOwnUids(canAssignUids());
-    host.setVmmFilter(asBytes(compileVmmFilter()));
+    host.setExecKey(randomNumber());
+    host.setVmmFilter(asBytes(compileVmmFilter(host.getExecKey())));
     host.setSupervisorFilter(asBytes(compileSupervisorFilter()));
     std::set<Path> paths = pathsNeededBy(program, kind);
     auto list = host.initJailPaths(paths.size());

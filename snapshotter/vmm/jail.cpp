@@ -45,6 +45,21 @@ long installFilter(Bytes filter, unsigned flags) {
   return syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, flags, &program);
 }
 
+// A mount of `source` that is attached nowhere yet, or -1.
+int cloneReadOnly(const std::string& source) {
+  mount_attr readOnly{};
+  readOnly.attr_set = MOUNT_ATTR_RDONLY | MOUNT_ATTR_NOSUID;
+  readOnly.propagation = MS_PRIVATE;
+  int tree =
+      open_tree(AT_FDCWD, source.c_str(), OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC | AT_RECURSIVE);
+  if (tree < 0 ||
+      mount_setattr(tree, "", AT_EMPTY_PATH | AT_RECURSIVE, &readOnly, sizeof readOnly) == 0) {
+    return tree;
+  }
+  close(tree);
+  return -1;
+}
+
 // A /dev whose kvm node any uid may open. Only the jail that it is given to can reach it.
 Fd makeKvmFolder() {
   struct stat kvm {};
@@ -82,7 +97,7 @@ class ChildSetup {
 
  private:
   struct Mount {
-    std::string source;  // Empty if `tree` was made by the parent.
+    std::string source;
     std::string target;  // Relative to the new root.
     bool isFolder = false;
     int tree = -1;
@@ -137,6 +152,9 @@ ChildSetup::ChildSetup(const LaunchPlan& plan, int channel)
 void ChildSetup::addMount(Mount mount) {
   Path folder = mount.isFolder ? Path(mount.target) : Path(mount.target).parent_path();
   for (; !folder.empty(); folder = folder.parent_path()) folders.insert(folder);
+  // In the new user namespace, root could no longer pass through other users' private folders.
+  if (mount.tree < 0 && plan.host.getOwnUids())
+    mount.tree = held.emplace_back(cloneReadOnly(mount.source));
   mounts.push_back(kj::mv(mount));
 }
 
@@ -167,22 +185,15 @@ void ChildSetup::run() {
   arrangeFds();
   restrict();
   std::array<char*, 1> noEnvironment{};
-  must(execve(argv[0], argv.data(), noEnvironment.data()), "run ", argv[0]);
+  must(syscall(SYS_execve, argv[0], argv.data(), noEnvironment.data(), plan.host.getExecKey()),
+       "run ", argv[0]);
   _exit(1);
 }
 
 void ChildSetup::detachMounts() {
-  mount_attr readOnly{};
-  readOnly.attr_set = MOUNT_ATTR_RDONLY | MOUNT_ATTR_NOSUID;
-  readOnly.propagation = MS_PRIVATE;
   for (Mount& mount : mounts) {
-    if (mount.source.empty()) continue;
-    const char* source = mount.source.c_str();
-    mount.tree =
-        must(open_tree(AT_FDCWD, source, OPEN_TREE_CLONE | OPEN_TREE_CLOEXEC | AT_RECURSIVE),
-             "bind ", source);
-    must(mount_setattr(mount.tree, "", AT_EMPTY_PATH | AT_RECURSIVE, &readOnly, sizeof readOnly),
-         "make a read-only mount of ", source);
+    if (mount.tree < 0)
+      mount.tree = must(cloneReadOnly(mount.source), "bind ", mount.source.c_str());
   }
 }
 

@@ -17,7 +17,8 @@ Qemu::Qemu(kj::AsyncIoContext& io, VmmSpec spec, std::pair<Fd, Fd> control, std:
       monitorFd(control.first.get()),
       monitor(io.lowLevelProvider->wrapUnixSocketFd(kj::mv(control.first))),
       replies(*monitor),
-      guest(kj::mv(guest.first)) {
+      guest(kj::mv(guest.first)),
+      listening(listen().fork()) {
   launchProcess(arguments(), {.control = control.second, .guest = guest.second});
 }
 
@@ -85,19 +86,33 @@ void Qemu::send(const char* command, const std::string& arguments) {
   ++unanswered;
 }
 
-kj::Promise<void> Qemu::whenSettled(Awaited awaited) {
-  if (unanswered == 0 && awaited == REPLIES) return kj::READY_NOW;
-  return replies.next().then([this, awaited](std::optional<std::string> line) {
+kj::Promise<void> Qemu::listen() {
+  return replies.next().then([this](std::optional<std::string> line) {
     if (!line) fail(code::DISCONNECTED, "QEMU closed its monitor");
     auto reply = nlohmann::json::parse(*line);
     if (reply.contains("error")) {
       fail(code::VMM_FAILED,
            "QEMU refused a command: ", printable(reply["error"].value("desc", "")));
     }
-    if (reply.contains("return")) --unanswered;
     bool migrated = reply.value("/data/status"_json_pointer, "") == "completed";
-    return whenSettled(migrated ? REPLIES : awaited);
+    if ((migrated || reply.contains("return")) && --unanswered == 0 && settled.get() != nullptr) {
+      settled->fulfill();
+    }
+    // A timer lets the loop attend to other I/O, however many events a guest causes.
+    return afterDelay(io, 0 * kj::SECONDS).then([this] { return listen(); });
   });
+}
+
+kj::Promise<void> Qemu::whenSettled() {
+  auto answered = kj::newPromiseAndFulfiller<void>();
+  settled = kj::mv(answered.fulfiller);
+  return answered.promise.exclusiveJoin(listening.addBranch());
+}
+
+void Qemu::migrate(const char* command, const std::string& uri, const char* what) {
+  send(command, text(R"({"uri":")", uri, R"("})"));
+  ++unanswered;  // The event that says it has completed.
+  await(whenSettled(), what);
 }
 
 void Qemu::start(kj::FunctionParam<void()> whenMapped) {
@@ -107,8 +122,8 @@ void Qemu::start(kj::FunctionParam<void()> whenMapped) {
   }
   if (spec.start == VmmSpec::BOOT) return;
   if (spec.start == VmmSpec::RESTORE_PAGED) whenMapped();
-  send("migrate-incoming", text(R"({"uri":"fd:)", static_cast<int>(STATE_SLOT), R"("})"));
-  await(whenSettled(MIGRATION), "QEMU to load the snapshot");
+  migrate("migrate-incoming", text("fd:", static_cast<int>(STATE_SLOT)),
+          "QEMU to load the snapshot");
   send("cont");
   await(whenSettled(), "QEMU to resume");
 }
@@ -129,10 +144,9 @@ void Qemu::saveNative(int file) {
   // An outgoing migration takes only a descriptor that was named through the monitor.
   await(whenSettled(), "QEMU to stop");
   std::string naming = R"({"execute":"getfd","arguments":{"fdname":"out"}})";
-  await(monitor->writeWithFds(asBytes(naming), nullptr, kj::arrayPtr(&file, 1)), "QEMU");
   ++unanswered;
-  send("migrate", R"({"uri":"fd:out"})");
-  await(whenSettled(MIGRATION), "QEMU to save the guest");
+  await(monitor->writeWithFds(asBytes(naming), nullptr, kj::arrayPtr(&file, 1)), "QEMU");
+  migrate("migrate", "fd:out", "QEMU to save the guest");
 }
 
 kj::Promise<void> Qemu::park() {

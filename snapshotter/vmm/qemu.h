@@ -23,15 +23,19 @@ class Qemu final : public Vmm {
 
   // `arguments` is a JSON object.
   void send(const char* command, const std::string& arguments = "{}");
-  // Reads the monitor until every command is answered and, if asked, a migration has completed.
-  enum Awaited { REPLIES, MIGRATION };
-  kj::Promise<void> whenSettled(Awaited awaited = REPLIES);
+  // Runs for as long as QEMU does, which would otherwise hoard the events that nobody read.
+  kj::Promise<void> listen();
+  // After send(): resolves when every command has been answered.
+  kj::Promise<void> whenSettled();
+  void migrate(const char* command, const std::string& uri, const char* what);
 
   int monitorFd;
   kj::Own<kj::AsyncCapabilityStream> monitor;
   LineReader replies;
   unsigned unanswered = 0;
+  kj::Own<kj::PromiseFulfiller<void>> settled;
   Fd guest;
+  kj::ForkedPromise<void> listening;
 };
 
 }  // namespace fcvm

@@ -71,23 +71,26 @@ void allowBasics(Filter& filter) {
 
 }  // namespace
 
-std::string compileVmmFilter() {
+std::string compileVmmFilter(uint64_t execKey) {
   Filter filter(SCMP_ACT_ERRNO(ENOSYS));
   allowBasics(filter);
-  filter.allow({"execve", "arch_prctl", "set_tid_address", "uname", "sysinfo", "getuid", "geteuid",
-                "getgid", "getegid", "getcwd", "getrlimit", "prlimit64", "getrusage", "seccomp",
+  filter.allow({"arch_prctl", "set_tid_address", "uname", "sysinfo", "getuid", "geteuid", "getgid",
+                "getegid", "getcwd", "getrlimit", "prlimit64", "getrusage", "seccomp",
                 "sched_getaffinity", "get_mempolicy", "membarrier", "mincore", "msync"});
+  filter.when(SCMP_ACT_ALLOW, "execve", 3, UINT64_MAX, execKey);
   // It is alone in its pid namespace. kill() would still reach its process group.
   filter.allow({"tgkill", "tkill", "rt_sigpending", "rt_sigtimedwait", "signalfd4"});
-  filter.allow({"open",     "openat",   "access",    "faccessat",  "faccessat2",
-                "stat",     "lstat",    "fstat",     "newfstatat", "statx",
-                "statfs",   "fstatfs",  "readlink",  "readlinkat", "getdents64",
-                "lseek",    "pwrite64", "preadv",    "pwritev",    "preadv2",
-                "pwritev2", "fsync",    "fdatasync", "ftruncate",  "fallocate"});
+  filter.allow({"open",     "openat",     "access",     "faccessat", "faccessat2", "stat",
+                "lstat",    "fstat",      "newfstatat", "statx",     "statfs",     "fstatfs",
+                "readlink", "readlinkat", "getdents64", "lseek",     "pwrite64",   "preadv",
+                "pwritev",  "preadv2",    "pwritev2",   "fsync",     "fdatasync",  "ftruncate"});
   filter.allow({"dup", "dup2", "dup3", "pipe", "pipe2", "eventfd2", "epoll_create1", "memfd_create",
                 "timerfd_create", "timerfd_settime", "timerfd_gettime"});
   filter.allow({"bind", "listen", "accept4", "connect", "getsockname", "getpeername", "getsockopt",
                 "setsockopt"});
+  // Not with KEEP_SIZE alone, which reserves disk past the limit on a file's size.
+  filter.allowWith("fallocate", 1,
+                   {0, FALLOC_FL_ZERO_RANGE, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE});
   filter.allowWith("socket", 0, {AF_UNIX});
   // Not F_SETOWN, which is a way to send signals.
   filter.allowWith(

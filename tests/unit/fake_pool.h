@@ -71,16 +71,24 @@ class FakeOrigin final : public Origin {
 
   uint64_t sharedBytes() const override { return SHARED_BYTES; }
   uint64_t bytesPerFork() const override { return FORK_BYTES; }
-  kj::Promise<kj::Own<Machine>> start(Purpose /*purpose*/) override {
+  bool isResident() const override { return resident; }
+  kj::Promise<void> load() override {
+    resident = true;
+    return kj::READY_NOW;
+  }
+  void unload() override { resident = false; }
+  kj::Promise<void> whenStartable(Purpose /*purpose*/) override { return kj::READY_NOW; }
+  kj::Own<Machine> start(Purpose /*purpose*/) override {
     FakeVm& vm = vms.emplace_back();
     vm.facts.id = text("vm", vms.size() - 1, 'x');
     vm.origin = name;
-    return kj::Own<Machine>(kj::heap<FakeMachine>(vm));
+    return kj::heap<FakeMachine>(vm);
   }
 
  private:
   std::deque<FakeVm>& vms;
   std::string name;
+  bool resident = false;
 };
 
 using Held = kj::Own<Scheduler::Hold>;
@@ -92,7 +100,8 @@ struct FakePool {
   }
 
   void offer(const std::string& name, SpareRange spares) {
-    scheduler.offer(name, kj::refcounted<FakeOrigin>(vms, name), spares);
+    origins[name] = kj::refcounted<FakeOrigin>(vms, name);
+    scheduler.offer(name, kj::addRef(*origins[name]), spares);
   }
   kj::Promise<Held> ask(const std::string& name = "a", kj::Duration patience = kj::HOURS) {
     return scheduler.acquire(name, patience).eagerlyEvaluate(nullptr);
@@ -130,12 +139,16 @@ struct FakePool {
   }
 
   size_t existing() const { return std::ranges::count(vms, true, &FakeVm::exists); }
+  size_t resident() const {
+    return std::ranges::count_if(origins, [](auto& entry) { return entry.second->isResident(); });
+  }
   uint32_t parked(const std::string& name = "a") const { return scheduler.parkedSpares(name); }
 
   kj::EventLoop loop;
   kj::WaitScope scope{loop};
   kj::TimerImpl timer{kj::origin<kj::TimePoint>()};
   std::deque<FakeVm> vms;
+  std::map<std::string, kj::Own<FakeOrigin>> origins;
   Scheduler scheduler;
 };
 

@@ -31,6 +31,27 @@ TEST(Scheduler, AMissForksOnDemandAndItsVmIsNeverReused) {
   EXPECT_EQ(pool.scheduler.totals().misses, 2U);
 }
 
+TEST(Scheduler, TheSnapshotLongestUnusedIsUnloadedToMakeRoom) {
+  FakePool pool({100, 2 * SHARED_BYTES + FORK_BYTES, 100, 100}, NO_SPARES);
+  pool.offer("b", NO_SPARES);
+  pool.offer("c", NO_SPARES);
+  for (const char* name : {"b", "a", "c"}) {
+    pool.await(pool.ask(name));
+    pool.settle();
+  }
+  EXPECT_TRUE(pool.origins["a"]->isResident());
+  EXPECT_FALSE(pool.origins["b"]->isResident());
+  EXPECT_FALSE(pool.await(pool.ask("b"))->wasHit());
+}
+
+TEST(Scheduler, ATemplateThatCanNeverFitIsRefusedAtOnceAndNeverLoaded) {
+  FakePool pool({100, SHARED_BYTES + FORK_BYTES - 1, 100, 100}, {1, 1});
+  auto asked = kj::evalNow([&] { return pool.ask(); });
+  EXPECT_EQ(pool.outcome(asked), "pool_full");
+  pool.settle();
+  EXPECT_EQ(pool.scheduler.totals().reservedBytes, 0U);
+}
+
 TEST(Scheduler, ACallerTakesOverASpareOnItsWay) {
   FakePool pool(ROOMY, {1, 1});
   pool.pass();
@@ -277,7 +298,7 @@ class Chaos {
     for (auto& call : calls) EXPECT_EQ(pool.outcome(call), "none");
     held.clear();
     pool.await(pool.scheduler.close());
-    EXPECT_EQ(pool.scheduler.totals().reservedBytes, 2 * SHARED_BYTES);
+    EXPECT_EQ(pool.scheduler.totals().reservedBytes, SHARED_BYTES * pool.resident());
     for (const FakeVm& vm : pool.vms) EXPECT_TRUE(vm.destroyed && !vm.exists) << vm.facts.id;
   }
 
