@@ -191,7 +191,7 @@ kj::Promise<void> serveRun(GuestLink& guest, kj::Timer& timer, RunContext contex
 
   Bytes input = context.getParams().getStdin();
   auto job = kj::refcounted<Job>(guest, timer, context.getParams().getCommand(), input.size() > 0,
-                                 capture);
+                                 kj::mv(capture));
   kj::Promise<void> fed = kj::READY_NOW;
   if (input.size() > 0)
     fed = job->guestCommand().write(input).then([&job = *job] { job.guestCommand().closeStdin(); });
