@@ -1,0 +1,224 @@
+// Building templates, and what happens when their stored snapshots change.
+
+#include <unistd.h>
+
+#include "common/home.h"
+#include "memfd/loader.h"
+#include "snapshotter/record.h"
+#include "snapshotter/snapshot.h"
+#include "snapshotter/store.h"
+#include "tests/e2e/harness.h"
+
+namespace fcvm::e2e {
+namespace {
+
+Outcome build(const TestPool& pool, const std::string& name, const Path& rootfs) {
+  return pool.cli({"build", name, "--image", text("rootfs:", rootfs)});
+}
+
+// Returns the folder of a new template's snapshot, which is a copy of base's.
+Path copyOfBase(const TestPool& pool, const std::string& name) {
+  Store store(pool.home() / "store");
+  std::string id = randomHex(16);
+  hostShell(R"(cp -a "$1" "$2"; chmod u+w "$2"/*)",
+            {pool.snapshotFolder("base"), store.snapshotFolder(id)});
+  store.setTemplate(name, id, store.findTemplate("base")->getRecipe());
+  return store.snapshotFolder(id);
+}
+
+void flipByte(const Path& path, uint64_t offset) {
+  Fd file = openFile(path, O_RDWR);
+  kj::byte byte = 0;
+  ASSERT_EQ(pread(file, &byte, 1, static_cast<off_t>(offset)), 1);
+  byte ^= 0xff;
+  writeAllAt(file, {&byte, 1}, offset);
+}
+
+void editManifest(const Path& folder, kj::FunctionParam<void(stored::Manifest::Builder)> edit) {
+  capnp::MallocMessageBuilder message;
+  message.setRoot(Snapshot(folder).manifest());
+  edit(message.getRoot<stored::Manifest>());
+  writeRecord(folder / MANIFEST_FILE, message);
+}
+
+// Adds a delta in which `from` reads as `to`, of the same length, wherever one page holds it.
+void addDelta(const Path& folder, std::string_view from, std::string_view to) {
+  Snapshot snapshot(folder);
+  Fd memory = makeMemfd("memory", snapshot.manifest().getRecipe().getMemoryBytes());
+  loadLayer(snapshot.root(), memory);
+  std::vector<PageRun> changed;
+  forEachExtent(memory, [&](uint64_t start, uint64_t bytes) {
+    std::string page(PAGE_BYTES, '\0');
+    for (uint64_t offset = start; offset < start + bytes; offset += PAGE_BYTES) {
+      ASSERT_GT(pread(memory, page.data(), page.size(), static_cast<off_t>(offset)), 0);
+      size_t found = page.find(from);
+      if (found == std::string::npos) continue;
+      writeAllAt(memory, asBytes(to), offset + found);
+      appendPage(changed, offset / PAGE_BYTES);
+    }
+  });
+  editManifest(folder, [&](stored::Manifest::Builder manifest) {
+    writeDelta(memory, changed, openFile(folder / DELTA_FILE, O_WRONLY | O_CREAT),
+               manifest.initDelta());
+  });
+}
+
+TEST(CoreBuild, GivesSeveralCpusAndMemoryAboveThreeGib) {
+  TestPool pool({.seed = PoolOptions::NOTHING, .config = "memory = \"16GiB\""});
+  pool.cli({"build", "big", "--image", "builtin:base", "--cpus", "2", "--memory", "4GiB"}).ok();
+  // The first is served from the store, and the second from the shared memory.
+  for (int round = 0; round < 2; ++round) {
+    std::string fork = pool.fork("big");
+    EXPECT_EQ(pool.shell(fork, "nproc; taskset 1 echo one; taskset 2 echo two").ok(),
+              "2\none\ntwo\n");
+    EXPECT_GT(std::stoull(splitWords(pool.shell(fork, "head -1 /proc/meminfo").ok()).at(1)) * KIB,
+              3 * GIB + 512 * MIB);
+    // The kernel uses its highest memory first, so that is where the snapshot has this file.
+    EXPECT_EQ(pool.shell(fork, "md5sum </bin/busybox").ok(),
+              hostShell(R"(md5sum <"$1")", {productFile("busybox")}));
+    pool.installTool(fork);
+    EXPECT_GT(std::stoi(pool.shell(fork, "guest-tool high-memory").ok()), 0);
+    pool.cli({"release", fork}).ok();
+    pool.cli({"warm", "big", "--spares", "0"}).ok();
+  }
+}
+
+TEST(Build, KeepsLinksAndModesFromAFolderOrACompressedTar) {
+  TestPool pool({.seed = PoolOptions::NOTHING});
+  makeRootfs(pool.file("root"));
+  hostShell(R"(cd "$1"; mkdir data; echo content >data/file; ln data/file data/hard
+               ln -s file data/soft; chmod 4751 data/file; chmod 1770 data
+               tar --owner=12 --group=34 -czf ../root.tar.gz .)",
+            {pool.file("root")});
+  for (const char* name : {"root", "root.tar.gz"}) {
+    SCOPED_TRACE(name);
+    build(pool, name, pool.file(name)).ok();
+    EXPECT_EQ(pool.shell(pool.fork(name, {"--name", name}),
+                         "cd /data; stat -c %a . file; stat -c %h file; readlink soft; cat hard;"
+                         "[ file -ef hard ]")
+                  .ok(),
+              "1770\n4751\n2\nfile\ncontent\n");
+  }
+  EXPECT_EQ(pool.shell("root.tar.gz", "stat -c %u:%g /data/file").ok(), "12:34\n");
+}
+
+TEST(Build, ReplacesATemplateOnlyWhenItSucceeds) {
+  TestPool pool;
+  std::string old = pool.fork();
+  Path oldSnapshot = pool.snapshotFolder("base");
+  writeFile(pool.file("broken.tar"), std::string(4096, 'x'));
+  EXPECT_TRUE(build(pool, "base", pool.file("broken.tar")).failedWith(code::BUILD_FAILED));
+  EXPECT_EQ(pool.snapshotFolder("base"), oldSnapshot);
+  EXPECT_TRUE(fs::is_empty(pool.home() / "store/staging"));
+  EXPECT_EQ(pool.cli({"run", "base", "--", "echo", "still"}).ok(), "still\n");
+
+  makeRootfs(pool.file("root"));
+  writeFile(pool.file("root/version"), "new");
+  build(pool, "base", pool.file("root")).ok();
+  EXPECT_EQ(pool.cli({"run", "base", "--", "cat", "/version"}).ok(), "new");
+  EXPECT_EQ(pool.shell(old, "[ ! -e /version ] && head -c 4 /etc/passwd").ok(), "root");
+  pool.cli({"release", old}).ok();
+  EXPECT_TRUE(eventually([&] { return !fs::exists(oldSnapshot); }));
+}
+
+TEST(Stored, DamageIsRefusedByNameWhileForksRunOn) {
+  TestPool pool;
+  std::string bystander = pool.fork();
+  auto expectRefused = [&](const std::string& name, const char* file) {
+    Outcome outcome = pool.cli({"run", name, "--", "echo", "ran"});
+    EXPECT_TRUE(outcome.failedWith(code::SNAPSHOT_DAMAGED, file)) << name;
+    EXPECT_EQ(outcome.out, "");
+  };
+  // The first chunk is in the working set, so no fork gets by without it.
+  for (const char* file : {ROOT_FILE, MANIFEST_FILE, "image", "work"}) {
+    flipByte(copyOfBase(pool, text("flipped-", file)) / file, 100);
+    expectRefused(text("flipped-", file), file);
+    fs::resize_file(copyOfBase(pool, text("cut-", file)) / file, 100);
+    expectRefused(text("cut-", file), file);
+    fs::remove(copyOfBase(pool, text("lost-", file)) / file);
+    expectRefused(text("lost-", file), file);
+  }
+
+  Path chunks = copyOfBase(pool, "late") / ROOT_FILE;
+  flipByte(chunks, fs::file_size(chunks) - 1);
+  EXPECT_TRUE(
+      pool.cli({"warm", "late"}).failedWith(code::SNAPSHOT_DAMAGED, "fcvm-pool build late"));
+  expectRefused("late", ROOT_FILE);
+  EXPECT_TRUE(pool.answers(bystander));
+
+  pool.cli({"build", "late"}).ok();
+  EXPECT_TRUE(pool.answers(pool.fork("late")));
+}
+
+TEST(Stored, ASnapshotFromAnotherPlatformIsRebuilt) {
+  TestPool pool;
+  Path foreign = pool.snapshotFolder("base");
+  editManifest(foreign, [](auto manifest) { manifest.getPlatform().setCpu("an abacus"); });
+  Outcome outcome = pool.cli({"run", "base", "--", "echo", "ran"});
+  EXPECT_EQ(outcome.ok(), "ran\n");
+  EXPECT_TRUE(contains(outcome.err, "an abacus"));
+  EXPECT_NE(pool.snapshotFolder("base"), foreign);
+  EXPECT_FALSE(fs::exists(foreign));
+}
+
+TEST(Stored, ADeltaOverridesItsRootWithAndWithoutThePager) {
+  for (const char* config : {"pager = true", "pager = false"}) {
+    SCOPED_TRACE(config);
+    TestPool pool({.config = config});
+    // This is the kernel's format for /proc/version.
+    addDelta(copyOfBase(pool, "changed"), "%s version %s", "%s VERSION %s");
+    auto versionIn = [&](const char* name) {
+      return pool.cli({"run", name, "--", "head", "-c", "13", "/proc/version"}).ok();
+    };
+    EXPECT_EQ(versionIn("changed"), "Linux VERSION");
+    pool.cli({"warm", "changed", "--spares", "0"}).ok();
+    EXPECT_EQ(versionIn("changed"), "Linux VERSION");
+    EXPECT_EQ(versionIn("base"), "Linux version");
+  }
+}
+
+TEST(SlowDebian, RunsAPythonTestSuite) {
+  if (!findProgram("mmdebstrap")) GTEST_SKIP() << "mmdebstrap is not installed";
+  TestPool pool({.seed = PoolOptions::NOTHING});
+  // From this machine's own release and sources, so that it works behind any mirror.
+  hostShell(R"(. /etc/os-release; tar=$1; set --
+               for list in /etc/apt/sources.list /etc/apt/sources.list.d/"$ID".sources; do
+                 [ ! -s "$list" ] || set -- "$@" "$list"
+               done
+               mmdebstrap --quiet --variant=essential --include=python3 "$VERSION_CODENAME" "$tar" "$@")",
+            {pool.file("debian.tar")});
+  build(pool, "debian", pool.file("debian.tar")).ok();
+
+  writeFile(pool.file("suite.py"), R"py(
+import multiprocessing, socket, sqlite3, subprocess, unittest
+
+class Guest(unittest.TestCase):
+    def test_starts_clean(self):
+        database = sqlite3.connect("/var/tmp/state.db")
+        database.execute("create table once (value)")
+        database.commit()
+
+    def test_processes(self):
+        with multiprocessing.Pool(2) as workers:
+            self.assertEqual(workers.map(abs, [-1, -2]), [1, 2])
+        self.assertIn(b"python3", subprocess.check_output(["dpkg-query", "-W"]))
+
+    def test_loopback(self):
+        with socket.create_server(("127.0.0.1", 0)) as server:
+            with socket.create_connection(server.getsockname()) as client:
+                client.sendall(b"x")
+                self.assertEqual(server.accept()[0].recv(1), b"x")
+
+unittest.main()
+)py");
+  for (int round = 0; round < 2; ++round) {
+    Outcome outcome =
+        pool.start({"run", "-i", "debian", "--", "python3", "-"}, openFile(pool.file("suite.py")))
+            .wait();
+    EXPECT_EQ(outcome.status, 0) << outcome.err;
+    EXPECT_TRUE(contains(outcome.err, "Ran 3 tests"));
+  }
+}
+
+}  // namespace
+}  // namespace fcvm::e2e
