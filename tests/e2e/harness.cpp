@@ -77,8 +77,8 @@ Path helperFile(const char* name) { return installedFile(name); }
 Path productFile(const char* name) { return (installedFile("../..") / name).lexically_normal(); }
 
 const std::string& vmmUnderTest() {
-  static const std::string NAME = TestPool({.seed = PoolOptions::NOTHING}).stats()["vmm"];
-  return NAME;
+  static const std::string name = TestPool({.seed = PoolOptions::NOTHING}).stats()["vmm"];
+  return name;
 }
 
 bool eventually(kj::FunctionParam<bool()> condition) {

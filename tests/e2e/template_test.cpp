@@ -63,16 +63,18 @@ void addDelta(const Path& folder, std::string_view from, std::string_view to) {
   });
 }
 
-TEST(CoreBuild, GivesSeveralCpusAndMemoryAboveThreeGib) {
+void expectTwoCpusAndHighMemory(uint64_t bytes) {
   TestPool pool({.seed = PoolOptions::NOTHING, .config = "memory = \"16GiB\""});
-  pool.cli({"build", "big", "--image", "builtin:base", "--cpus", "2", "--memory", "4GiB"}).ok();
+  pool.cli({"build", "big", "--image", "builtin:base", "--cpus", "2", "--memory",
+            text(bytes / MIB, "MiB")})
+      .ok();
   // The first is served from the store, and the second from the shared memory.
   for (int round = 0; round < 2; ++round) {
     std::string fork = pool.fork("big");
     EXPECT_EQ(pool.shell(fork, "nproc; taskset 1 echo one; taskset 2 echo two").ok(),
               "2\none\ntwo\n");
     EXPECT_GT(std::stoull(splitWords(pool.shell(fork, "head -1 /proc/meminfo").ok()).at(1)) * KIB,
-              3 * GIB + 512 * MIB);
+              bytes - 256 * MIB);
     // The kernel uses its highest memory first, so that is where the snapshot has this file.
     EXPECT_EQ(pool.shell(fork, "md5sum </bin/busybox").ok(),
               hostShell(R"(md5sum <"$1")", {productFile("busybox")}));
@@ -82,6 +84,11 @@ TEST(CoreBuild, GivesSeveralCpusAndMemoryAboveThreeGib) {
     pool.cli({"warm", "big", "--spares", "0"}).ok();
   }
 }
+
+// Less than 4 GiB, because QEMU cannot map a guest that is larger than its host.
+TEST(CoreBuild, GivesTwoCpusAndMemoryAboveThreeGib) { expectTwoCpusAndHighMemory(3584 * MIB); }
+
+TEST(Build, GivesTwoCpusAndFourGib) { expectTwoCpusAndHighMemory(4 * GIB); }
 
 TEST(Build, KeepsLinksAndModesFromAFolderOrACompressedTar) {
   TestPool pool({.seed = PoolOptions::NOTHING});
