@@ -103,6 +103,10 @@ class GuestLink {
 
   // Resolves if the stream ends, and rejects if the guest breaks the protocol.
   kj::Promise<void> whenClosed() { return reading.addBranch(); }
+  // Whether the guest has agreed to hold still for a snapshot.
+  bool isQuiesced() const {
+    return expectedAnswer == link::ToHost::QUIESCED && answerWaiter.get() == nullptr;
+  }
   // Fails all that is pending, and all later calls, with `cause`.
   void abort(const kj::Exception& cause);
 

@@ -28,7 +28,9 @@ void Vm::start() {
   });
 
   link = kj::heap<GuestLink>(backend->connectGuest(), io.provider->getTimer());
-  endIfFails(link->whenClosed().then([this] {
+  endIfFails(link->whenClosed().then([this]() -> kj::Promise<void> {
+    // On vsock the agent hangs up once it is still, and saving it may take any length of time.
+    if (link->isQuiesced()) return kj::READY_NOW;
     // A dying VMM closes the link a moment before it can be asked why.
     return afterDelay(io, 2 * kj::SECONDS).then([] {
       fail(code::GUEST_MISBEHAVED, "the guest closed its link to the host");

@@ -59,6 +59,7 @@ kj::Promise<void> renew(rpc::Fork::Client fork, const Options& options) {
 int runCommand(const Options& options) {
   auto command = commandOf(options);
   Session session;
+  session.requireForcedVmm();
   auto request = forkRequest(session, options);
   request.getOptions().setTtlMs(options.ttlMs.value_or(0));
   auto forked = request.send();
@@ -78,6 +79,7 @@ int forkCommand(const Options& options) {
     fail(code::BAD_REQUEST, "--name names one fork; to group several, use --label");
   }
   Session session;
+  session.requireForcedVmm();
   // They stay attached until all are there, so a failure or an interrupt leaves none.
   std::vector<capnp::RemotePromise<rpc::Pool::ForkResults>> requests;
   requests.reserve(options.count);

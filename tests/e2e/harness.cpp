@@ -21,7 +21,7 @@ namespace {
 using namespace std::chrono_literals;
 
 // Only a failing test waits this long, and the slowest host is an emulated one under load.
-constexpr std::chrono::milliseconds PATIENCE = 10min;
+constexpr std::chrono::milliseconds PATIENCE = 5min;
 
 bool hasExited(int pidfd, std::chrono::milliseconds within) {
   pollfd exited{pidfd, POLLIN, 0};
