@@ -22,7 +22,10 @@ uring = dependency('liburing', static: true)
 lz4 = dependency('liblz4', static: true)
 xxhash = dependency('libxxhash', static: true)
 seccomp = dependency('libseccomp', static: true)
-quick_start = sanitized ? [] : ['-static-libstdc++', '-static-libgcc']
+# KJ refers to getaddrinfo, which a static program cannot use and these two never call.
+quick_start = sanitized ? [] : [
+  '-static-pie', '-Wl,--wrap=getaddrinfo,--defsym=__wrap_getaddrinfo=abort',
+]
 threads = dependency('threads')
 boost = dependency('boost')
 json = dependency('nlohmann_json')

@@ -51,7 +51,7 @@ Fd makeSealedMemfd(const char* name, Bytes content);
 
 // Visits the parts of a sparse file that hold data, in order.
 void forEachExtent(int fd, kj::FunctionParam<void(uint64_t offset, uint64_t bytes)> visit);
-// Makes the empty file `to` an exact copy, at a cost that follows data and not size.
+// Makes `to`, which holds no data, an exact copy, at a cost that follows data and not size.
 void copySparse(int from, int to);
 
 void fillRandom(kj::ArrayPtr<kj::byte> buffer);

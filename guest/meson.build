@@ -9,7 +9,7 @@ guest_options = ['b_sanitize=none']
 guest_link_args = ['-static', '-s']
 
 agent = executable('fcvm-pool-agent', link_schema,
-  'agent/agent.cpp', 'agent/command.cpp', 'agent/identity.cpp', 'agent/launch.cpp',
+  'agent/account.cpp', 'agent/agent.cpp', 'agent/command.cpp', 'agent/identity.cpp', 'agent/launch.cpp',
   'agent/main.cpp', 'agent/root.cpp', 'agent/transport.cpp',
   include_directories: top, dependencies: capnp,
   link_args: guest_link_args, override_options: guest_options)

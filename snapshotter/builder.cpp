@@ -88,9 +88,9 @@ class Builder {
   void bootAndSave() {
     Vm vm(io, specFor(VmmSpec::BOOT, memory, state));
     exercise(vm);
-    // Whatever the kernel has put off since its boot would otherwise run again in every fork.
-    vm.await(afterDelay(io, 200 * kj::MILLISECONDS), "the guest to settle");
     vm.await(vm.guest().quiesce(), "the guest to hold still");
+    // Whatever the kernel has put off would otherwise run again in every fork.
+    vm.await(afterDelay(io, 300 * kj::MILLISECONDS), "the guest to settle");
     vm.vmm().save();
     copyToDisk(vm.vmm().scratchDisk(), guest::SCRATCH);
   }

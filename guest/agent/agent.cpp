@@ -1,6 +1,5 @@
 #include "guest/agent/agent.h"
 
-#include <fcntl.h>
 #include <sys/reboot.h>
 #include <sys/signalfd.h>
 #include <sys/wait.h>
@@ -24,7 +23,7 @@ kj::AutoCloseFd captureSignals() {
 
 }  // namespace
 
-Agent::Agent() : devNull(open("/dev/null", O_RDONLY | O_CLOEXEC)), signals(captureSignals()) {}
+Agent::Agent() : signals(captureSignals()) {}
 
 void Agent::run() {
   transport.awaitHost();
@@ -102,7 +101,7 @@ void Agent::handle(const link::Frame& frame) {
       return quiesce();
     case link::ToGuest::SPAWN:
       return commands.emplace_back(frame.channel, outgoing)
-          .start(message.getSpawn(), identity.hostname(), devNull);
+          .start(launcher.launch(message.getSpawn(), identity.hostname()));
     case link::ToGuest::SIGNAL:
       if (command != nullptr) command->signal(message.getSignal());
       return;
@@ -130,6 +129,7 @@ void Agent::greet(link::Hello::Reader hello) {
 }
 
 void Agent::quiesce() {
+  launcher.standBy();
   sync();  // Or every clone would write the same dirty pages back.
   link::appendMessage<link::ToHost>(outgoing, 0,
                                     [](link::ToHost::Builder message) { message.setQuiesced(); });
@@ -146,11 +146,12 @@ void Agent::readSignals() {
   if (read(signals, &signal, sizeof signal) < 0 || signal.ssi_signo == SIGPIPE) return;
   if (signal.ssi_signo != SIGCHLD) reboot(RB_POWER_OFF);
 
-  int status = 0;
-  for (pid_t child = 0; (child = waitpid(-1, &status, WNOHANG)) > 0;) {
-    for (Command& command : commands) {
-      if (command.reap(child, status)) break;
-    }
+  // The host hears of an exit before the kernel is set to cleaning up after it.
+  for (siginfo_t ended{};
+       waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) == 0 && ended.si_pid != 0;) {
+    for (Command& command : commands) command.noteExit(ended);
+    writeLink();
+    waitpid(ended.si_pid, nullptr, 0);
   }
 }
 

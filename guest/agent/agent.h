@@ -25,7 +25,7 @@ class Agent {
 
   Transport transport;
   Identity identity;
-  kj::AutoCloseFd devNull;
+  Launcher launcher;
   kj::AutoCloseFd signals;
   link::FrameReader incoming{link::MAX_SPAWN_BYTES};
   std::string outgoing;

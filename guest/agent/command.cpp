@@ -1,6 +1,5 @@
 #include "guest/agent/command.h"
 
-#include <fcntl.h>
 #include <sys/ioctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -29,28 +28,9 @@ bool sawOutOfMemoryKill() {
   return std::exchange(known, kills) != kills;
 }
 
-bool openPipe(kj::AutoCloseFd& readEnd, kj::AutoCloseFd& writeEnd) {
-  std::array<int, 2> ends{};
-  if (pipe2(ends.data(), O_CLOEXEC) < 0) return false;
-  readEnd = kj::AutoCloseFd(ends[0]);
-  writeEnd = kj::AutoCloseFd(ends[1]);
-  return true;
-}
-
 }  // namespace
 
-void Command::start(link::Spawn::Reader spawn, const std::string& hostname, int devNull) {
-  std::array<kj::AutoCloseFd, 3> theirs;
-  std::variant<pid_t, StartError> result;
-  if (openPipe(outputs[0].pipe, theirs[1]) && openPipe(outputs[1].pipe, theirs[2]) &&
-      (!spawn.getHasStdin() || openPipe(theirs[0], input))) {
-    if (spawn.getHasStdin()) fcntl(input, F_SETFL, O_NONBLOCK);
-    result = launch(spawn, hostname,
-                    {spawn.getHasStdin() ? theirs[0].get() : devNull, theirs[1], theirs[2]});
-  } else {
-    result = StartError{126, std::string("cannot make a pipe: ") + std::strerror(errno)};
-  }
-
+void Command::start(std::variant<Started, StartError> result) {
   if (auto* problem = std::get_if<StartError>(&result)) {
     link::appendMessage<link::ToHost>(out, channel, [&](link::ToHost::Builder message) {
       auto exit = message.initExited();
@@ -59,7 +39,11 @@ void Command::start(link::Spawn::Reader spawn, const std::string& hostname, int 
     });
     unwatch();
   } else {
-    pid = std::get<pid_t>(result);
+    auto& started = std::get<Started>(result);
+    pid = started.pid;
+    input = kj::mv(started.pipes[STDIN_FILENO]);
+    outputs[0].pipe = kj::mv(started.pipes[STDOUT_FILENO]);
+    outputs[1].pipe = kj::mv(started.pipes[STDERR_FILENO]);
   }
 }
 
@@ -103,15 +87,14 @@ void Command::writeInput() {
   if (inputClosed && pendingInput.empty()) input = nullptr;
 }
 
-bool Command::reap(pid_t child, int status) {
-  if (child != pid || waitStatus) return false;
-  waitStatus = status;
+void Command::noteExit(const siginfo_t& child) {
+  if (child.si_pid != pid || waitStatus) return;
+  waitStatus = child.si_code == CLD_EXITED ? W_EXITCODE(child.si_status, 0) : child.si_status;
   for (Output& output : outputs) {
     int held = 0;
     if (output.pipe.get() >= 0 && ioctl(output.pipe, FIONREAD, &held) == 0) output.owed = held;
   }
   reportExitOnceDrained();
-  return true;
 }
 
 void Command::reportExitOnceDrained() {

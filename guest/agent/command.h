@@ -3,6 +3,7 @@
 #include <kj/io.h>
 #include <poll.h>
 
+#include <csignal>
 #include <vector>
 
 #include "guest/agent/launch.h"
@@ -17,7 +18,7 @@ class Command {
   // Frames for the host are appended to `out`.
   Command(uint32_t channel, std::string& out) : channel(channel), out(out) {}
 
-  void start(link::Spawn::Reader spawn, const std::string& hostname, int devNull);
+  void start(std::variant<Started, StartError> result);
 
   bool serves(uint32_t wanted) const { return watched && channel == wanted; }
   void signal(int number) const;
@@ -27,8 +28,8 @@ class Command {
   // Lets it run on with nobody listening.
   void unwatch();
 
-  // Returns whether `child` was this command's process.
-  bool reap(pid_t child, int waitStatus);
+  // Ignores other processes than its own.
+  void noteExit(const siginfo_t& child);
 
   // Appends PIPES entries. `linkHasRoom` is false while the host is not taking frames.
   void addPollEntries(std::vector<pollfd>& entries, bool linkHasRoom) const;

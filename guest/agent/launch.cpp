@@ -1,7 +1,7 @@
 #include "guest/agent/launch.h"
 
-#include <grp.h>
-#include <pwd.h>
+#include <fcntl.h>
+#include <linux/futex.h>
 #include <sched.h>
 #include <sys/resource.h>
 #include <sys/select.h>
@@ -9,12 +9,10 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <charconv>
 #include <csignal>
-#include <cstdio>
 #include <cstring>
-#include <optional>
-#include <vector>
+#include <ctime>
+#include <utility>
 
 namespace fcvm::guest {
 namespace {
@@ -22,63 +20,10 @@ namespace {
 constexpr uint8_t NOT_RUNNABLE = 126;
 constexpr uint8_t NOT_FOUND = 127;
 constexpr const char* DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-
-struct Account {
-  uid_t uid = 0;
-  gid_t gid = 0;
-  std::vector<gid_t> groups;
-  std::string home = "/root";
-};
-
-std::optional<uint32_t> asId(std::string_view name) {
-  uint32_t id = 0;
-  auto [end, problem] = std::from_chars(name.begin(), name.end(), id);
-  // The kernel reads the largest id as "leave it as it is", which would mean root.
-  if (problem != std::errc() || end != name.end() || id == UINT32_MAX) return std::nullopt;
-  return id;
-}
-
-// The image's own files are read directly: a static program cannot load its NSS modules.
-template <typename Entry, typename Visit>
-void forEachEntry(const char* path, Entry* (*next)(FILE*), Visit visit) {
-  FILE* file = std::fopen(path, "re");
-  if (file == nullptr) return;
-  while (const Entry* entry = next(file)) visit(*entry);
-  std::fclose(file);
-}
-
-// As Docker does: a number needs no entry, and a named group replaces the user's own.
-std::variant<Account, StartError> findAccount(std::string_view spec) {
-  std::string_view user = spec.substr(0, spec.find(':'));
-  std::string_view groupName = spec.substr(std::min(spec.size(), user.size() + 1));
-  std::optional<uint32_t> uid = user.empty() || user == "root" ? 0 : asId(user);
-
-  Account account;
-  account.home = uid == 0U ? "/root" : "/";
-  std::string login;
-  forEachEntry("/etc/passwd", fgetpwent, [&](const passwd& entry) {
-    if (!login.empty() || (uid ? entry.pw_uid != *uid : entry.pw_name != user)) return;
-    login = entry.pw_name;
-    uid = entry.pw_uid;
-    account.gid = entry.pw_gid;
-    account.home = entry.pw_dir;
-  });
-  if (!uid) return StartError{NOT_RUNNABLE, "no user \"" + std::string(user) + "\" in /etc/passwd"};
-  account.uid = *uid;
-
-  std::optional<uint32_t> gid = groupName.empty() ? account.gid : asId(groupName);
-  forEachEntry("/etc/group", fgetgrent, [&](const group& entry) {
-    if (!gid && entry.gr_name == groupName) gid = entry.gr_gid;
-    for (char** member = entry.gr_mem; groupName.empty() && *member != nullptr; ++member) {
-      if (*member == login) account.groups.push_back(entry.gr_gid);
-    }
-  });
-  if (!gid) {
-    return StartError{NOT_RUNNABLE, "no group \"" + std::string(groupName) + "\" in /etc/group"};
-  }
-  account.gid = *gid;
-  return account;
-}
+// The child keeps its end of the stdin pipe here until it knows whether that is wanted.
+constexpr int SPARE_STDIN = 3;
+// A process's start time is that of its birth, so a child that has waited longer is not used.
+constexpr time_t MAX_STANDBY_SECONDS = 2;
 
 // Strings, and the null-terminated array of them that exec takes.
 class StringArray {
@@ -103,36 +48,75 @@ class StringArray {
   std::vector<char*> array;
 };
 
-struct Plan {
-  std::array<int, 3> stdio;
-  bool stdinIsPipe;
-  std::optional<Account> account;
-  std::string workdir;
-  char** argv;
-  char** envp;
+time_t uptimeSeconds() {
+  timespec now{};
+  clock_gettime(CLOCK_MONOTONIC_COARSE, &now);
+  return now.tv_sec;
+}
 
-  // Written by the child, which shares our memory until it execs.
-  enum Step { NONE, SET_USER, ENTER_WORKDIR, EXECUTE } failedStep = NONE;
-  int cause = 0;
-};
+long futex(std::atomic<int>& word, int operation, int value, const timespec* timeout = nullptr) {
+  return syscall(SYS_futex, &word, operation, value, timeout);
+}
 
-int runChild(void* argument) {
-  Plan& plan = *static_cast<Plan*>(argument);
-  auto giveUp = [&plan](Plan::Step step) {
-    plan.failedStep = step;
-    plan.cause = errno;
-    return NOT_RUNNABLE;
-  };
+}  // namespace
+
+Launcher::Launcher() : devNull(open("/dev/null", O_RDONLY | O_CLOEXEC)) {}
+
+void Launcher::standBy() {
+  if (child && sharesMemory != 0) {
+    kill(child->pid, SIGKILL);
+    releaseChild();  // It has our stack until it is dead.
+  }
+  child.reset();
+
+  Started made{};
+  std::array<kj::AutoCloseFd, 3> theirs;
+  for (size_t stream = 0; stream < theirs.size(); ++stream) {
+    std::array<int, 2> ends{};
+    if (pipe2(ends.data(), O_CLOEXEC) < 0) return;
+    if (stream != STDIN_FILENO) std::swap(ends[0], ends[1]);
+    theirs[stream] = kj::AutoCloseFd(childEnds[stream] = ends[0]);
+    made.pipes[stream] = kj::AutoCloseFd(ends[1]);
+  }
+  fcntl(made.pipes[STDIN_FILENO], F_SETFL, O_NONBLOCK);
+
+  // Room for execvp to copy the longest argument list, as it does for a script with no "#!".
+  alignas(16) static std::array<char, 4 << 20> stack;
+  released = 0;
+  sharesMemory = 1;
+  made.pid =
+      clone([](void* self) { return static_cast<Launcher*>(self)->runChild(); }, stack.end(),
+            CLONE_VM | CLONE_CHILD_CLEARTID | SIGCHLD, this, nullptr, nullptr, &sharesMemory);
+  if (made.pid < 0) return;
+  child = kj::mv(made);
+  bornAt = uptimeSeconds();
+}
+
+int Launcher::runChild() {
   sigset_t none{};
   sigprocmask(SIG_SETMASK, &none, nullptr);
   setsid();
   const rlimit files{FD_SETSIZE, MAX_OPEN_FILES};  // Programs that use select() need this.
+  dup2(devNull, STDIN_FILENO);
+  dup2(childEnds[STDOUT_FILENO], STDOUT_FILENO);
+  dup2(childEnds[STDERR_FILENO], STDERR_FILENO);
+  dup3(childEnds[STDIN_FILENO], SPARE_STDIN, O_CLOEXEC);
+  close_range(SPARE_STDIN + 1, ~0U, 0);  // Or it would hold other commands' pipes open.
   setrlimit(RLIMIT_NOFILE, &files);
-  for (int target = 0; target < 3; ++target) dup2(plan.stdio[target], target);
+  while (released == 0) futex(released, FUTEX_WAIT, 0);
+  return carryOutPlan();
+}
 
+int Launcher::carryOutPlan() {
+  auto giveUp = [this](Plan::Step step) {
+    plan.failedStep = step;
+    plan.cause = errno;
+    return NOT_RUNNABLE;
+  };
+  if (plan.hasStdin) dup2(SPARE_STDIN, STDIN_FILENO);
   if (const auto& account = plan.account) {
     // Opening /dev/stdout and its like checks the pipe's owner.
-    for (int stream = plan.stdinIsPipe ? 0 : 1; stream < 3; ++stream) {
+    for (int stream = STDOUT_FILENO; stream <= SPARE_STDIN; ++stream) {
       syscall(SYS_fchown, stream, account->uid, -1);
     }
     if (syscall(SYS_setgroups, account->groups.size(), account->groups.data()) < 0 ||
@@ -146,46 +130,58 @@ int runChild(void* argument) {
   return giveUp(Plan::EXECUTE);
 }
 
-}  // namespace
+void Launcher::releaseChild() {
+  char** ownEnvironment = environ;
+  released = 1;
+  futex(released, FUTEX_WAKE, 1);
+  const timespec patience{1, 0};
+  while (sharesMemory != 0) {
+    // Something in the guest may have stopped every process.
+    if (futex(sharesMemory, FUTEX_WAIT, 1, &patience) < 0 && errno == ETIMEDOUT)
+      kill(child->pid, SIGCONT);
+  }
+  environ = ownEnvironment;
+}
 
-std::variant<pid_t, StartError> launch(link::Spawn::Reader spawn, const std::string& hostname,
-                                       const std::array<int, 3>& stdio) {
-  std::optional<Account> account;
+std::variant<Started, StartError> Launcher::launch(link::Spawn::Reader spawn,
+                                                   const std::string& hostname) {
+  auto workdir = spawn.getWorkdir().asChars();
+  Plan wanted{.hasStdin = spawn.getHasStdin(), .workdir = {workdir.begin(), workdir.size()}};
   if (spawn.getUser().size() > 0) {
     auto found = findAccount(spawn.getUser().cStr());
-    if (auto* problem = std::get_if<StartError>(&found)) return *problem;
-    account = std::get<Account>(found);
+    if (auto* problem = std::get_if<std::string>(&found)) return StartError{NOT_RUNNABLE, *problem};
+    wanted.account = std::get<Account>(found);
   }
   StringArray argv(spawn.getArgv());
   StringArray env(spawn.getEnv());
   env.setDefault("PATH=", DEFAULT_PATH);
-  env.setDefault("HOME=", account ? account->home : "/root");
+  env.setDefault("HOME=", wanted.account ? wanted.account->home : "/root");
   env.setDefault("HOSTNAME=", hostname);
-  auto workdir = spawn.getWorkdir().asChars();
-  Plan plan{stdio,           spawn.getHasStdin(), account, {workdir.begin(), workdir.size()},
-            argv.pointers(), env.pointers()};
+  wanted.argv = argv.pointers();
+  wanted.envp = env.pointers();
 
-  // Room for execvp to copy the longest argument list, as it does for a script with no "#!".
-  alignas(16) static std::array<char, 4 << 20> stack;
-  char** ownEnvironment = environ;
-  pid_t pid = clone(runChild, stack.end(), CLONE_VM | CLONE_VFORK | SIGCHLD, &plan);
-  environ = ownEnvironment;
+  if (!child || sharesMemory == 0 || uptimeSeconds() - bornAt > MAX_STANDBY_SECONDS) standBy();
+  auto because = [](const std::string& what, int cause) {
+    return "cannot " + what + ": " + std::strerror(cause);
+  };
+  if (!child) return StartError{NOT_RUNNABLE, because("start a process", errno)};
+  plan = kj::mv(wanted);
+  releaseChild();
+  Started started = *std::exchange(child, std::nullopt);
+  if (!plan.hasStdin) started.pipes[STDIN_FILENO] = nullptr;
 
-  std::string reason =
-      pid < 0 || plan.cause != 0 ? std::strerror(pid < 0 ? errno : plan.cause) : "";
-  if (pid < 0) return StartError{NOT_RUNNABLE, "cannot start a process: " + reason};
   switch (plan.failedStep) {
     case Plan::SET_USER:
-      return StartError{NOT_RUNNABLE, "cannot change user: " + reason};
+      return StartError{NOT_RUNNABLE, because("change user", plan.cause)};
     case Plan::ENTER_WORKDIR:
-      return StartError{NOT_RUNNABLE, "cannot enter " + plan.workdir + ": " + reason};
+      return StartError{NOT_RUNNABLE, because("enter " + plan.workdir, plan.cause)};
     case Plan::EXECUTE:
       return StartError{plan.cause == ENOENT ? NOT_FOUND : NOT_RUNNABLE,
-                        "cannot run " + std::string(plan.argv[0]) + ": " + reason};
+                        because("run " + std::string(plan.argv[0]), plan.cause)};
     case Plan::NONE:
       break;
   }
-  return pid;
+  return started;
 }
 
 }  // namespace fcvm::guest

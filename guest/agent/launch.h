@@ -1,11 +1,12 @@
 #pragma once
 
-#include <sys/types.h>
+#include <kj/io.h>
 
 #include <array>
-#include <string>
-#include <variant>
+#include <atomic>
+#include <optional>
 
+#include "guest/agent/account.h"
 #include "guest/link.capnp.h"
 
 namespace fcvm::guest {
@@ -18,8 +19,45 @@ struct StartError {
   std::string message;
 };
 
-// Starts a program as the leader of a new session, on the given stdin, stdout and stderr.
-std::variant<pid_t, StartError> launch(link::Spawn::Reader spawn, const std::string& hostname,
-                                       const std::array<int, 3>& stdio);
+struct Started {
+  pid_t pid;                             // The leader of a new session.
+  std::array<kj::AutoCloseFd, 3> pipes;  // Our ends. There is none for a stdin of /dev/null.
+};
+
+// Starts programs in two steps: a child with its pipes, and then its exec. The first step can be
+// taken before a snapshot, so that no fork has to run, or translate, that code for its first
+// command.
+class Launcher {
+ public:
+  Launcher();
+
+  void standBy();
+  std::variant<Started, StartError> launch(link::Spawn::Reader spawn, const std::string& hostname);
+
+ private:
+  // What the child is to do. It shares our memory until it execs.
+  struct Plan {
+    bool hasStdin = false;
+    std::optional<Account> account = {};
+    std::string workdir = {};
+    char** argv = nullptr;
+    char** envp = nullptr;
+
+    enum Step { NONE, SET_USER, ENTER_WORKDIR, EXECUTE } failedStep = NONE;
+    int cause = 0;
+  };
+
+  int runChild();
+  int carryOutPlan();
+  void releaseChild();
+
+  kj::AutoCloseFd devNull;
+  std::optional<Started> child;
+  std::array<int, 3> childEnds{};
+  time_t bornAt = 0;
+  Plan plan;
+  std::atomic<int> released = 0;
+  std::atomic<int> sharesMemory = 0;  // The kernel clears it when the child execs or dies.
+};
 
 }  // namespace fcvm::guest

@@ -184,8 +184,10 @@ void ChildSetup::run() {
 
   arrangeFds();
   restrict();
-  std::array<char*, 1> noEnvironment{};
-  must(syscall(SYS_execve, argv[0], argv.data(), noEnvironment.data(), plan.host.getExecKey()),
+  // One arena, grown in large steps, spares a starting VMM hundreds of system calls.
+  std::array<const char*, 2> environment = {
+      "GLIBC_TUNABLES=glibc.malloc.arena_max=1:glibc.malloc.top_pad=4194304", nullptr};
+  must(syscall(SYS_execve, argv[0], argv.data(), environment.data(), plan.host.getExecKey()),
        "run ", argv[0]);
   _exit(1);
 }

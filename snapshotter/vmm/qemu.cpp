@@ -47,7 +47,8 @@ std::vector<std::string> Qemu::arguments() const {
   add("-global", "migration.send-configuration=off");
   add("-global", "migration.store-global-state=off");
   add("-global", "migration.x-events=on");
-  add("-global", "virtio-mmio.force-legacy=false");
+  // An emulated CPU serves a device sooner than it could wake another thread to.
+  if (emulated) add("-global", "virtio-mmio.ioeventfd=off");
 
   add("-chardev", "socket,id=monitor,fd=", static_cast<int>(CONTROL_SLOT));
   add("-mon", "chardev=monitor,mode=control");

@@ -33,7 +33,8 @@ void Vmm::launchProcess(std::vector<std::string> arguments, Extras extras) {
   // With no name, it is gone when its processes are, however they end.
   scratch = openFile(spec.scratch, O_TMPFILE | O_RDWR);
   KJ_SYSCALL(fchmod(scratch, 0666));
-  copySparse(openFile(spec.disks / guest::DRIVE_NAMES[guest::SCRATCH]), scratch);
+  Fd storedScratch = openFile(spec.disks / guest::DRIVE_NAMES[guest::SCRATCH]);
+  resizeFile(scratch, fileSize(storedScratch));
 
   bool booting = spec.start == VmmSpec::BOOT;
   Fd kernel = booting ? readableCopy("vmlinux") : Fd();
@@ -62,6 +63,7 @@ void Vmm::launchProcess(std::vector<std::string> arguments, Extras extras) {
     makePrivateDirectory(unjailedFolder);
   }
   running = kj::heap<VmmProcess>(io, kj::mv(plan));
+  copySparse(storedScratch, scratch);  // While the VMM starts up.
 }
 
 std::string Vmm::kernelArguments() const {
@@ -70,11 +72,13 @@ std::string Vmm::kernelArguments() const {
   std::string arguments =
       text(arch::KERNEL_ARGUMENTS,
            " loglevel=1 printk.time=0 panic=-1 nowatchdog audit=0 lsm=landlock init_on_alloc=0"
-           " transparent_hugepage=madvise cryptomgr.notests tsc=reliable"
+           " transparent_hugepage=madvise cryptomgr.notests tsc=reliable psi=0 noautogroup"
            " sysctl.vm.compaction_proactiveness=0 sysctl.vm.stat_interval=120");
   if (spec.host.getPlatform().getVmm() == VmmKind::QEMU_TCG) {
     // An emulated CPU does not speculate, and cannot calibrate its clock on a busy host.
-    arguments += text(" mitigations=off tsc_early_khz=", spec.host.getPlatform().getTscKhz());
+    arguments +=
+        text(" mitigations=off hardened_usercopy=off randomize_kstack_offset=off tsc_early_khz=",
+             spec.host.getPlatform().getTscKhz());
   }
   return arguments;
 }

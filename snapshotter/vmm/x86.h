@@ -9,7 +9,7 @@
 namespace fcvm::arch {
 
 constexpr const char* QEMU_PROGRAM = "qemu-system-x86_64";
-constexpr const char* QEMU_MACHINE = "microvm,rtc=on,pic=off,pit=off,isa-serial=on";
+constexpr const char* QEMU_MACHINE = "microvm,rtc=on,pic=off,pit=off,isa-serial=on,ioapic2=off";
 // x86-64-v2. Emulated AVX and `rep movsb` are slower than the code that they would replace.
 // Without `arat`, an idle guest keeps its timer ticking.
 constexpr const char* QEMU_EMULATED_CPU =
