@@ -80,8 +80,11 @@ void Mapping::fill(PageRun run, std::atomic<uint64_t>& counter, Attempt attempt)
         offset += result;
         counter += result / PAGE_BYTES;
       } else if (result == -EEXIST) {
+        // Whoever mapped it may not have woken a thread that waits for it.
+        uffdio_range page{region.address + offset - region.pages.offset(), PAGE_BYTES};
+        ioctl(fd(), UFFDIO_WAKE, &page);
         offset += PAGE_BYTES;
-      } else if (result == -ESRCH || result == -ENOENT) {
+      } else if (result == -ESRCH) {
         return;  // The process is exiting.
       } else if (result != -EAGAIN) {
         KJ_FAIL_SYSCALL("filling guest memory", static_cast<int>(-result), offset);

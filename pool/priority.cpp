@@ -25,11 +25,11 @@ int lowestReversiblePolicy() {
 }  // namespace
 
 void setBackground(pid_t process, bool background) {
-  static const int BACKGROUND_POLICY = lowestReversiblePolicy();
+  static const int backgroundPolicy = lowestReversiblePolicy();
   std::error_code goneAlready;
   std::filesystem::directory_iterator thread(text("/proc/", process, "/task"), goneAlready);
   for (; thread != decltype(thread)(); thread.increment(goneAlready)) {
-    setPolicy(std::stoi(thread->path().filename()), background ? BACKGROUND_POLICY : SCHED_OTHER);
+    setPolicy(std::stoi(thread->path().filename()), background ? backgroundPolicy : SCHED_OTHER);
   }
 }
 

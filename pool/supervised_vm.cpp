@@ -68,9 +68,9 @@ Child SupervisedVm::spawnSupervisor(const Snapshot& snapshot, Memory memory, int
   fds[Assignment::MEMORY_FD] = memory.shared;
   fds[Assignment::PAGE_MAP_FD] = memory.pageMap;
   fds[Assignment::COUNTERS_FD] = site.countersFd;
-  static const Path PROGRAM = installedFile("fcvm-pool-supervisor");
+  static const Path program = installedFile("fcvm-pool-supervisor");
   // The daemon's environment may hold credentials, and a supervisor faces a guest.
-  return spawn({PROGRAM, known.id}, {.fds = fds, .inheritsEnvironment = false});
+  return spawn({program, known.id}, {.fds = fds, .inheritsEnvironment = false});
 }
 
 kj::Promise<void> SupervisedVm::explainLoss(kj::Promise<void> call) {
