@@ -76,7 +76,7 @@ class Scheduler : private kj::TaskSet::ErrorHandler {
   uint32_t parkedSpares(const std::string& name) const;
   Totals totals() const;
 
-  static constexpr kj::Duration REFILL_DELAY = 10 * kj::MILLISECONDS;
+  static constexpr kj::Duration REFILL_DELAY = 50 * kj::MILLISECONDS;
   static constexpr kj::Duration SHRINK_INTERVAL = 30 * kj::SECONDS;
 
  private:

@@ -41,7 +41,7 @@ void Agent::run() {
     if (poll(entries.data(), entries.size(), -1) < 0) continue;
 
     if (!quiet) {
-      const pollfd* next = &entries[2];
+      const pollfd* next = entries.data() + 2;
       for (Command& command : commands) {
         command.handlePollEntries(next);
         next += Command::PIPES;
