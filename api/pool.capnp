@@ -155,12 +155,16 @@ struct Exit {
 struct Recipe {
   image @0 :Text;
   # "rootfs:" and the absolute path of a folder or tar file on the daemon's host; or "builtin:base".
-  # If empty, the template is built again as it was, but for the numbers that are given.
+  # If empty, the template is built again as it was, but for what else is given.
 
   # 0 means the default.
   cpus @1 :UInt32;  # 1
   memoryBytes @2 :UInt64;  # 512 MiB
   diskBytes @3 :UInt64;  # 8 GiB
+
+  warmup @4 :Text;
+  # A shell command to run before the snapshot. The files that it reads are then in the memory
+  # that forks share. The build fails if it does.
 }
 
 struct ForkInfo {

@@ -172,7 +172,8 @@ class Server::Session final : public CancellableServer<rpc::Pool> {
     auto either = [](auto given, auto otherwise) { return given != 0 ? given : otherwise; };
     auto recipe = makeRecipe(had->getImage(), either(wanted.getCpus(), had->getCpus()),
                              either(wanted.getMemoryBytes(), had->getMemoryBytes()),
-                             either(wanted.getDiskBytes(), had->getDiskBytes()));
+                             either(wanted.getDiskBytes(), had->getDiskBytes()),
+                             wanted.getWarmup().size() > 0 ? wanted.getWarmup() : had->getWarmup());
     return pool.catalog.build(name, kj::mv(recipe), progressOf(context.getParams()));
   }
 

@@ -19,6 +19,7 @@ struct Settings {
   unsigned cpus = 1;
   std::string memory = "512MiB";
   std::string image{BASE_IMAGE};
+  std::string warmup;
   Words cases = {"hit", "cold", "sustained", "memory"};
   Words command = {"true"};
 };
@@ -55,7 +56,7 @@ void measure(const Settings& settings) {
     std::fprintf(stderr, "fcvm-pool: %s\n", step.c_str());
   };
   announce("building the template");
-  pool.build(settings.image, settings.cpus, parseSize(settings.memory));
+  pool.build(settings.image, settings.cpus, parseSize(settings.memory), settings.warmup);
   unjailed.copyStoreOf(pool);
   Baselines baselines(io, pool, options);
 
@@ -85,6 +86,7 @@ int runBench(int argc, char** argv) {
       ->allow_extra_args(false)
       ->check(CLI::IsMember({"miss", "hit", "cold", "sustained", "memory"}));
   app.add_option("--image", settings.image, "The guest's image, with an absolute path");
+  app.add_option("--warmup", settings.warmup, "A shell command to run before the snapshot");
   app.add_option("--cpus", settings.cpus, "The guest's CPUs");
   app.add_option("--memory", settings.memory, "The guest's memory");
   app.footer("Another command than `true` may follow `--`.");

@@ -34,10 +34,12 @@ void Workbench::restart() {
   client().pool().statsRequest().send().wait(io.waitScope);  // Has it probe the host now.
 }
 
-void Workbench::build(const std::string& image, unsigned cpus, uint64_t memoryBytes) {
+void Workbench::build(const std::string& image, unsigned cpus, uint64_t memoryBytes,
+                      const std::string& warmup) {
   auto request = client().pool().buildRequest();
   request.setName(TEMPLATE);
   request.getRecipe().setImage(image);
+  request.getRecipe().setWarmup(warmup);
   request.getRecipe().setCpus(cpus);
   request.getRecipe().setMemoryBytes(memoryBytes);
   request.send().wait(io.waitScope);

@@ -25,7 +25,8 @@ class Workbench {
   Workbench(const Workbench&) = delete;
   ~Workbench() noexcept(false);
 
-  void build(const std::string& image, unsigned cpus, uint64_t memoryBytes);
+  void build(const std::string& image, unsigned cpus, uint64_t memoryBytes,
+             const std::string& warmup);
   // Takes the very snapshot that `other` built.
   void copyStoreOf(const Workbench& other);
   void warm(unsigned spares, unsigned maxSpares = 0);

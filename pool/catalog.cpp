@@ -169,6 +169,7 @@ void Catalog::describeTo(const std::string& name, rpc::TemplateInfo::Builder inf
     auto recipe = recipeOf(name);
     auto shown = info.initRecipe();
     shown.setImage(recipe->getImage());
+    shown.setWarmup(recipe->getWarmup());
     shown.setCpus(recipe->getCpus());
     shown.setMemoryBytes(recipe->getMemoryBytes());
     shown.setDiskBytes(recipe->getDiskBytes());

@@ -66,7 +66,7 @@ kj::Promise<void> WarmSnapshot::load() {
     failure = blameTemplate(templateName, cause);
     kj::throwFatalException(blameTemplate(templateName, cause));
   };
-  loading = inWorkerThread(work).then([this] { state = LOADED; }, onFailure).fork();
+  loading = inWorkerThread(work).then([this] { state = LOADED; }, kj::mv(onFailure)).fork();
   return loading.addBranch();
 }
 

@@ -85,9 +85,20 @@ class Builder {
     vm.await(vm.guest().run({"sh", "-c", "echo"}), "a first shell");
   }
 
+  void warmUp(Vm& vm) const {
+    if (recipe.getWarmup().size() == 0) return;
+    std::string shown = printable(recipe.getWarmup().cStr());
+    say(text("warming up: ", shown));
+    CommandExit exit = vm.await(vm.guest().run({"sh", "-c", recipe.getWarmup()}), "the warm-up");
+    if (exit.status == 0 && exit.signal == 0) return;
+    ChildExit ending{exit.signal != 0, exit.signal != 0 ? exit.signal : exit.status};
+    fail(code::BUILD_FAILED, "the warm-up `", shown, "` ", ending.describe(), ' ', exit.startError);
+  }
+
   void bootAndSave() {
     Vm vm(io, specFor(VmmSpec::BOOT, memory, state));
     exercise(vm);
+    warmUp(vm);
     vm.await(vm.guest().quiesce(), "the guest to hold still");
     // Whatever the kernel has put off would otherwise run again in every fork.
     vm.await(afterDelay(io, 300 * kj::MILLISECONDS), "the guest to settle");

@@ -24,7 +24,8 @@ uint64_t checkedSize(const char* what, uint64_t bytes, uint64_t usual, uint64_t 
 }  // namespace
 
 kj::Own<stored::Recipe::Reader> makeRecipe(const std::string& image, uint32_t cpus,
-                                           uint64_t memoryBytes, uint64_t diskBytes) {
+                                           uint64_t memoryBytes, uint64_t diskBytes,
+                                           const std::string& warmup) {
   if (image != BASE_IMAGE &&
       !(image.starts_with(ROOTFS_PREFIX) && image[ROOTFS_PREFIX.size()] == '/')) {
     fail(code::BAD_REQUEST, "cannot build from \"", printable(image),
@@ -36,6 +37,7 @@ kj::Own<stored::Recipe::Reader> makeRecipe(const std::string& image, uint32_t cp
   capnp::MallocMessageBuilder message;
   auto recipe = message.initRoot<stored::Recipe>();
   recipe.setImage(image);
+  recipe.setWarmup(warmup);
   recipe.setCpus(std::max(cpus, 1U));
   recipe.setMemoryBytes(checkedSize("memory", memoryBytes, 512 * MIB, 128 * MIB, 256 * GIB));
   recipe.setDiskBytes(checkedSize("a disk", diskBytes, 8 * GIB, 16 * MIB, 1024 * GIB));

@@ -11,6 +11,7 @@ struct Recipe {
   cpus @1 :UInt32;
   memoryBytes @2 :UInt64;
   diskBytes @3 :UInt64;
+  warmup @4 :Text;  # A shell command to run before the snapshot.
 }
 
 struct Platform {

@@ -138,6 +138,7 @@ int buildCommand(const Options& options) {
   request.setProgress(progressOnStderr());
   auto recipe = request.getRecipe();
   recipe.setImage(image);
+  recipe.setWarmup(options.warmup);
   recipe.setCpus(options.cpus);
   recipe.setMemoryBytes(options.memoryBytes);
   recipe.setDiskBytes(options.diskBytes);

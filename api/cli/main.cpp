@@ -146,6 +146,8 @@ void Grammar::addTemplateCommands() {
     addSubject(command, "NAME");
     command.add_option("--image", options.image, "rootfs:DIR, rootfs:TAR or builtin:base")
         ->type_name("REF");
+    command.add_option("--warmup", options.warmup, "A shell command to run before the snapshot")
+        ->type_name("CMD");
     command.add_option("--cpus", options.cpus, "Its guests' CPUs (1)")->check(CLI::PositiveNumber);
     addQuantity(command, "-m,--memory", options.memoryBytes, nonZeroSize, "Their memory (512MiB)");
     addQuantity(command, "--disk", options.diskBytes, nonZeroSize,

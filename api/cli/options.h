@@ -35,6 +35,7 @@ struct Options {
 
   // For a template.
   std::string image;
+  std::string warmup;
   unsigned cpus = 0;
   uint64_t memoryBytes = 0;
   uint64_t diskBytes = 0;

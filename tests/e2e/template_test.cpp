@@ -109,6 +109,14 @@ TEST(Build, KeepsLinksAndModesFromAFolderOrACompressedTar) {
   EXPECT_EQ(pool.shell("root.tar.gz", "stat -c %u:%g /data/file").ok(), "12:34\n");
 }
 
+TEST(Build, RunsItsWarmUpBeforeTheSnapshotAndFailsWithIt) {
+  TestPool pool;
+  pool.cli({"build", "warmed", "--image", "builtin:base", "--warmup", "echo early >/dev/shm/mark"})
+      .ok();
+  EXPECT_TRUE(pool.cli({"build", "warmed", "--warmup", "exit 3"}).failedWith(code::BUILD_FAILED));
+  EXPECT_EQ(pool.cli({"run", "warmed", "--", "cat", "/dev/shm/mark"}).ok(), "early\n");
+}
+
 TEST(Build, ReplacesATemplateOnlyWhenItSucceeds) {
   TestPool pool;
   std::string old = pool.fork();
