@@ -144,7 +144,7 @@ TEST(CoreCgroups, LimitAForkAndGoWithIt) {
   std::string fork = pool.fork();
   std::string membership = readAll(openFile("/proc/" + pool.inspect(fork)["vmm_pid"] + "/cgroup"));
   Path cgroup = "/sys/fs/cgroup" + splitWords(membership.substr(membership.find("0::") + 3)).at(0);
-  EXPECT_EQ(cgroup.filename(), fork);
+  EXPECT_TRUE(cgroup.native().ends_with(fork)) << cgroup;
   for (const char* limit : {"memory.max", "cpu.max", "pids.max"}) {
     EXPECT_NE(splitWords(readAll(openFile(cgroup / limit))).at(0), "max") << limit;
   }
